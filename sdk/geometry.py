@@ -1,0 +1,62 @@
+"""Where a picture lands on the model's input, and the way back for boxes."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdk.errors import PackageError
+from sdk.recipe import Preprocess
+from sdk.text import quoted
+
+
+class Placement(NamedTuple):
+    """A picture's size, its size once resized, and its corner on the canvas (negative crops)."""
+
+    height: int
+    width: int
+    resized_height: int
+    resized_width: int
+    top: int
+    left: int
+
+    def to_picture(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Map x1 y1 x2 y2 boxes from the canvas to the picture, and clip them to it."""
+        # Each axis has its own scale, because each resized side was rounded on its own.
+        scale = (self.width / self.resized_width, self.height / self.resized_height)
+        mapped = (boxes.reshape(-1, 2) - (self.left, self.top)) * scale
+        clipped = np.minimum(np.maximum(mapped, 0), (self.width, self.height))
+        return np.asarray(clipped, np.float32).reshape(-1, 4)
+
+
+def place(preprocess: Preprocess, height: int, width: int) -> Placement:
+    """Place a picture, rounding as the pipeline that each mode comes from does."""
+    canvas_height, canvas_width = preprocess.height, preprocess.width
+    fit = min(canvas_height / height, canvas_width / width)
+    top = left = 0
+    if preprocess.resize == "stretch":
+        rows, columns = canvas_height, canvas_width
+    elif preprocess.resize == "top-left":  # YOLOX truncates.
+        rows, columns = max(1, int(height * fit)), max(1, int(width * fit))
+    elif preprocess.resize == "letterbox":  # Ultralytics rounds, and pads more below than above.
+        rows, columns = max(1, round(height * fit)), max(1, round(width * fit))
+        top, left = (canvas_height - rows) // 2, (canvas_width - columns) // 2
+    elif preprocess.resize == "center-crop":  # As torchvision's Resize and CenterCrop.
+        rows = _uncropped(canvas_height, preprocess.crop_fraction)
+        columns = _uncropped(canvas_width, preprocess.crop_fraction)
+        rows, columns = max(rows, columns * height // width), max(columns, rows * width // height)
+        top, left = -round((rows - canvas_height) / 2), -round((columns - canvas_width) / 2)
+    else:
+        raise PackageError(
+            f"This release does not know the resize mode {quoted([preprocess.resize])}. "
+            "Upgrade Sightpack."
+        )
+    return Placement(height, width, rows, columns, top, left)
+
+
+def _uncropped(side: int, crop_fraction: float) -> int:
+    # 224 / (224 / 232) must give 232, even where the division falls just short of it.
+    return math.floor(side / crop_fraction + 1e-6)

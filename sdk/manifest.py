@@ -1,0 +1,143 @@
+"""The description of a package, and its JSON form."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from sdk import versions
+from sdk.recipe import Preprocess, Recipe
+
+Verification = Literal["verified", "not run on target", "skipped"]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output of a model. A dimension that is not fixed is given by its name."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One build of the model. ``code`` and ``weights`` name members of the package."""
+
+    target: str
+    architecture: str
+    cpu_features: tuple[str, ...]
+    executor: str
+    code: str
+    weights: str
+    arena_bytes: int
+    verification: Verification
+    relative_error: float | None
+
+
+@dataclass(frozen=True)
+class StoredReference:
+    """Tensor names mapped to the members that hold the reference input and answer."""
+
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Member:
+    """A member's size and SHA-256. A large one also has a SHA-256 for each of its pieces."""
+
+    size: int
+    sha256: str
+    piece_sha256: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Versions:
+    """What a package was built with."""
+
+    sightpack: str = versions.SIGHTPACK_VERSION
+    tvm: str = versions.TVM_VERSION
+    tvm_ffi: str = versions.TVM_FFI_VERSION
+    runtime_functions: int = versions.RUNTIME_FUNCTIONS_VERSION
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Everything about a package except its code, weights and reference tensors."""
+
+    format_version: int
+    versions: Versions
+    source_name: str
+    source_sha256: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    recipe: Recipe | None
+    labels: tuple[str, ...] | None
+    variants: tuple[Variant, ...]
+    reference: StoredReference | None
+    members: dict[str, Member]
+
+    def to_json(self) -> bytes:
+        return json.dumps(asdict(self), indent=1, allow_nan=False, default=_plain_number).encode()
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Manifest:
+        """Build a manifest from parsed JSON; raises KeyError, TypeError or ValueError."""
+        recipe, reference = data["recipe"], data["reference"]
+        if recipe is not None:
+            recipe = _record(Recipe, recipe, preprocess=_record(Preprocess, recipe["preprocess"]))
+        manifest: Manifest = _record(
+            cls,
+            data,
+            versions=_record(Versions, data["versions"]),
+            inputs=tuple(_record(TensorSpec, spec) for spec in data["inputs"]),
+            outputs=tuple(_record(TensorSpec, spec) for spec in data["outputs"]),
+            recipe=recipe,
+            variants=tuple(_record(Variant, variant) for variant in data["variants"]),
+            reference=None if reference is None else _record(StoredReference, reference),
+            members={name: _record(Member, entry) for name, entry in data["members"].items()},
+        )
+        manifest._check_links()
+        return manifest
+
+    def _check_links(self) -> None:
+        named = {name for variant in self.variants for name in (variant.code, variant.weights)}
+        if self.reference:
+            named.update(self.reference.inputs.values(), self.reference.outputs.values())
+        if not named <= self.members.keys():
+            raise ValueError(f"no checksum for {sorted(named - self.members.keys())}")
+        for spec in self.inputs + self.outputs:
+            if np.dtype(spec.dtype).kind not in "biuf":
+                raise ValueError(f"a tensor has the type {spec.dtype!r}")
+
+
+def static_shape(spec: TensorSpec) -> tuple[int, ...]:
+    """Return the shape of a tensor whose dimensions are all fixed."""
+    return tuple(int(dimension) for dimension in spec.shape)
+
+
+def byte_size(spec: TensorSpec) -> int:
+    """Return the size of a tensor whose dimensions are all fixed."""
+    return math.prod(static_shape(spec)) * np.dtype(spec.dtype).itemsize
+
+
+def _record(kind: Any, data: dict[str, Any], **parsed: object) -> Any:
+    """Fill a dataclass from JSON. Unknown keys are skipped, so that later releases can add some."""
+    known = {key: value for key, value in data.items() if key in kind.__dataclass_fields__}
+    tuples = {key: tuple(value) for key, value in known.items() if isinstance(value, list)}
+    return kind(**{**known, **tuples, **parsed})
+
+
+def _plain_number(value: object) -> object:
+    if isinstance(value, (np.generic, np.ndarray)):
+        return value.tolist()
+    raise TypeError(f"{type(value).__name__} cannot be stored in a manifest")

@@ -1,0 +1,70 @@
+"""The part of preprocessing that runs in Python, before a package's ``prepare`` function."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from sdk.errors import PackageError
+from sdk.geometry import Placement, place
+from sdk.images import ImageSource, Pixels, as_image, as_pixels, load_picture, pillow
+from sdk.manifest import TensorSpec, static_shape
+from sdk.recipe import Preprocess
+from sdk.text import quoted
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_PILLOW_FILTERS = {"antialiased-bilinear": "BILINEAR", "antialiased-bicubic": "BICUBIC"}
+# Beyond this many canvases, only the visible part of a long, thin picture is resized.
+_MAX_RESIZED_CANVASES = 16
+
+
+class StagedPicture(NamedTuple):
+    """Pixels ready for ``prepare``, where they go, and where the original picture ends up."""
+
+    pixels: Pixels
+    sampling: Placement
+    placement: Placement
+
+
+def stage(preprocess: Preprocess, source: ImageSource) -> StagedPicture:
+    """Decode and place a picture; resize it too if the recipe wants one of Pillow's filters."""
+    picture = load_picture(source)
+    size = picture.shape[:2] if isinstance(picture, np.ndarray) else picture.size[::-1]
+    placement = place(preprocess, *size)
+    if preprocess.interpolation == "linear" or placement[:2] == placement[2:4]:
+        return StagedPicture(as_pixels(picture), placement, placement)
+    resized, top, left = _resize(preprocess, as_image(picture), placement)
+    sampling = Placement(resized.height, resized.width, resized.height, resized.width, top, left)
+    return StagedPicture(as_pixels(resized), sampling, placement)
+
+
+def batch_size(preprocess: Preprocess, spec: TensorSpec) -> int:
+    """Return how many pictures the input holds."""
+    item = preprocess.height * preprocess.width * (1 if preprocess.channels == "L" else 3)
+    pictures, rest = divmod(math.prod(static_shape(spec)), item)
+    if rest or not pictures:
+        raise PackageError(
+            f"The recipe's {preprocess.width} x {preprocess.height} pictures do not fit the "
+            f"input {quoted([spec.name])} ({spec}). Compile the model again."
+        )
+    return pictures
+
+
+def _resize(preprocess: Preprocess, image: Image, placement: Placement) -> tuple[Image, int, int]:
+    if preprocess.interpolation not in _PILLOW_FILTERS:
+        raise PackageError(
+            f"This release does not know the interpolation {quoted([preprocess.interpolation])}. "
+            "Upgrade Sightpack."
+        )
+    resample = pillow().Resampling[_PILLOW_FILTERS[preprocess.interpolation]]
+    _, _, rows, columns, top, left = placement
+    if rows * columns <= _MAX_RESIZED_CANVASES * preprocess.height * preprocess.width:
+        return image.resize((columns, rows), resample), top, left
+    canvas = np.array([[0, 0, preprocess.width, preprocess.height]], np.float32)
+    visible = tuple(placement.to_picture(canvas)[0].tolist())
+    size = min(columns, preprocess.width), min(rows, preprocess.height)
+    return image.resize(size, resample, visible), max(top, 0), max(left, 0)

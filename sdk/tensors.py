@@ -1,0 +1,95 @@
+"""Checking callers' tensors, because compiled code checks nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdk.errors import InputError
+from sdk.manifest import TensorSpec
+from sdk.text import printable, quoted
+
+
+def resolve_name(name: object, known: Collection[str], kind: str) -> str:
+    """Return the model's spelling of a tensor name, which may be given with or without ":0"."""
+    if isinstance(name, str):
+        for spelling in (name, f"{name}:0", name.removesuffix(":0")):
+            if spelling in known:
+                return spelling
+    raise InputError(f"The model has no {kind} {quoted([name])}. Its {kind}s are {quoted(known)}.")
+
+
+def checked_inputs(feeds: object, specs: Mapping[str, TensorSpec]) -> list[NDArray[Any]]:
+    """Return the inputs in the model's order: contiguous, aligned and in native byte order."""
+    if not isinstance(feeds, Mapping):
+        raise InputError(
+            f"Expected a dict from input name ({quoted(specs)}) to array, "
+            f"got {type(feeds).__name__}."
+        )
+    given = {resolve_name(name, specs, "input"): value for name, value in feeds.items()}
+    if len(given) != len(feeds):
+        raise InputError(f"An input is given twice, with and without ':0': {quoted(feeds)}.")
+    if len(given) != len(specs):
+        missing = [_described(spec) for name, spec in specs.items() if name not in given]
+        raise InputError(f"Missing input: {', '.join(missing)}.")
+    return [_checked(given[name], spec) for name, spec in specs.items()]
+
+
+def selected_outputs(names: object, specs: Sequence[TensorSpec]) -> dict[str, str]:
+    """Map each requested output name to the model's spelling of it."""
+    if isinstance(names, str):
+        names = [names]
+    if not isinstance(names, Collection):
+        raise InputError(f"outputs must be a list of names, got {type(names).__name__}.")
+    known = [spec.name for spec in specs]
+    return dict((name, resolve_name(name, known, "output")) for name in names)
+
+
+def _checked(value: object, spec: TensorSpec) -> NDArray[Any]:
+    array = value if type(value) is np.ndarray else _converted(value, spec)
+    if array.dtype != spec.dtype and array.dtype.newbyteorder("=") != spec.dtype:
+        raise InputError(
+            f"Input {_described(spec)} was given the dtype {array.dtype}. "
+            f"Convert it with .astype('{spec.dtype}')."
+        )
+    if array.shape != tuple(spec.shape):
+        raise InputError(
+            f"Input {_described(spec)} was given the shape {list(array.shape)}."
+            + _shape_hint(array.shape, spec)
+        )
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, spec.dtype, order="C")
+
+
+def _converted(value: object, spec: TensorSpec) -> NDArray[Any]:
+    try:
+        array = np.asarray(value)
+        # Python's numbers have no width of their own, so they take the input's.
+        if not hasattr(value, "dtype") and (
+            np.can_cast(array.dtype, spec.dtype, "same_kind")
+            or (array.dtype.kind == "i" and np.dtype(spec.dtype).kind == "u")
+        ):
+            return np.asarray(value, spec.dtype)
+    except (OverflowError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"Input {_described(spec)} cannot be made from this {type(value).__name__}: {error}"
+        ) from error
+    if array.dtype.kind not in "biufc":
+        raise InputError(f"Input {_described(spec)} needs an array, got {type(value).__name__}.")
+    return array
+
+
+def _shape_hint(shape: tuple[int, ...], spec: TensorSpec) -> str:
+    if (1, *shape) == tuple(spec.shape):
+        return " Add the batch dimension with array[None]."
+    if sorted(map(str, shape)) == sorted(map(str, spec.shape)):
+        return " Its axes seem to be in another order: transpose it."
+    return " Resize it, or compile the model for that shape with --shape."
+
+
+def _described(spec: TensorSpec) -> str:
+    return f"{quoted([spec.name])} ({printable(str(spec))})"

@@ -1,0 +1,26 @@
+"""Showing users' text (labels, tensor names, file names) without letting it steer a terminal."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Iterable
+
+# Controls, undecodable bytes of file names, and line and paragraph separators.
+_UNSAFE_CATEGORIES = frozenset({"Cc", "Cs", "Zl", "Zp"})
+_DIRECTION_OVERRIDES = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+def printable(text: str) -> str:
+    """Return the text on one line, with control characters written as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(ascii(letter)[1:-1] if _is_unsafe(letter) else letter for letter in text)
+
+
+def quoted(names: Iterable[object]) -> str:
+    """Return the names as ``'a', 'b'``, for error messages."""
+    return ", ".join(f"'{printable(str(name))}'" for name in names)
+
+
+def _is_unsafe(letter: str) -> bool:
+    return letter in _DIRECTION_OVERRIDES or unicodedata.category(letter) in _UNSAFE_CATEGORIES

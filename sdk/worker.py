@@ -1,0 +1,146 @@
+"""The thread on which a model runs.
+
+TVM's thread pool belongs to the thread that uses it and does not survive a fork. Keeping it on a
+thread of our own gives each model its own thread count and leaves callers' threads as they were.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+from sdk.errors import DeviceError, SightpackError
+from sdk.forking import no_fork
+
+State = TypeVar("State")
+Answer = TypeVar("Answer")
+
+_STACK_BYTES = 8 << 20
+_EXIT_SECONDS = 1.0
+
+
+class Worker(Generic[State]):
+    """Runs functions one at a time on a thread that holds the state made by ``set_up``.
+
+    A forked child gets a new thread and a new state on its first call.
+    """
+
+    def __init__(self, set_up: Callable[[], State]) -> None:
+        self._set_up: Callable[[], State] | None = set_up
+        self._thread = self._start()
+
+    def call(self, function: Callable[[State], Answer]) -> Answer:
+        thread = self._thread
+        if thread.process != os.getpid():
+            thread = self._restart_in_child()
+        job = _Job(function)
+        if not thread.stopped:
+            thread.jobs.put(job)
+        # Asked again after queueing: a job that came in behind the stop mark is never answered.
+        if thread.stopped or sys.is_finalizing():
+            raise _closed()
+        answer: Answer = job.wait()
+        return answer
+
+    def close(self) -> None:
+        """Finish the queued calls, end the thread and drop the state."""
+        self._set_up = None
+        self._thread.stop()
+
+    def _restart_in_child(self) -> _Thread:
+        with no_fork:
+            if self._thread.process != os.getpid():
+                self._thread = self._start()
+            return self._thread
+
+    def _start(self) -> _Thread:
+        if self._set_up is None:
+            raise _closed()
+        with no_fork:
+            thread = _Thread(self._set_up)
+        # A collection can interrupt any code, even code that the thread waits for: so a time limit.
+        weakref.finalize(self, thread.stop, _EXIT_SECONDS).atexit = False
+        return thread
+
+
+class _Job:
+    __slots__ = ("_answer", "_done", "_error", "_function")
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function: Any = function
+        self._answer: Any = None
+        self._error: BaseException | None = None
+        self._done = threading.Lock()
+        self._done.acquire()
+
+    def run(self, state: object) -> None:
+        try:
+            self._answer = self._function(state)
+        except BaseException as error:
+            self._error = error
+        # The idle thread keeps its last job, which must not keep the model or any tensor alive.
+        self._function = None
+        self._done.release()
+
+    def wait(self) -> Any:
+        self._done.acquire()
+        try:
+            if self._error is not None:
+                raise self._error
+            return self._answer
+        finally:
+            self._answer = self._error = None
+
+
+class _Thread:
+    """One process's thread for a worker. It never refers to the worker, which can be collected."""
+
+    def __init__(self, set_up: Callable[[], object]) -> None:
+        self.process = os.getpid()
+        self.stopped = False
+        self.jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="sightpack-model", daemon=True)
+        self._state: object = None
+        usual_stack = threading.stack_size(_STACK_BYTES)
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            raise DeviceError(f"Cannot start the model's thread: {error}.") from error
+        finally:
+            threading.stack_size(usual_stack)
+        first = _Job(lambda _: setattr(self, "_state", set_up()))
+        self.jobs.put(first)
+        try:
+            first.wait()
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self, timeout: float | None = None) -> None:
+        self.stopped = True
+        if self.process != os.getpid() or sys.is_finalizing():
+            return
+        self.jobs.put(None)
+        if threading.current_thread() is self._thread:
+            return
+        self._thread.join(timeout)
+        # join() returns before the thread's native pool has been taken down.
+        deadline = time.monotonic() + _EXIT_SECONDS
+        task = f"/proc/self/task/{self._thread.native_id}"
+        while os.path.exists(task) and time.monotonic() < deadline:
+            time.sleep(0.0002)
+
+    def _serve(self) -> None:
+        for job in iter(self.jobs.get, None):
+            job.run(self._state)
+        self._state = None
+
+
+def _closed() -> SightpackError:
+    return SightpackError("The model is closed. Load it again with load_model().")

@@ -1,0 +1,199 @@
+"""From an ONNX file as exporters write it to a tidy graph that means the same."""
+
+import difflib
+from collections.abc import Iterator, MutableSequence, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, RemoveUnusedOpsetsPass
+
+from compiler.errors import CompileError
+from compiler.frontends.inputs import find_name, list_names
+
+OLDEST_OPSET = 7
+_HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+def import_model(proto: onnx.ModelProto) -> ir.Model:
+    """The graph, with nothing taken on trust but its inputs' types. Changes `proto`."""
+    version = next((o.version for o in proto.opset_import if o.domain in ("", "ai.onnx")), None)
+    version = 1 if not proto.opset_import else version
+    newest = onnx.defs.onnx_opset_version()
+    if version is not None and not OLDEST_OPSET <= version <= newest:
+        raise CompileError(
+            f"The model uses ONNX opset {version}; opsets {OLDEST_OPSET} to {newest} compile. "
+            "Export it again with one of those, or convert it with onnx.version_converter."
+        )
+    forget_annotations(proto.graph)
+    _densify(proto.graph)
+    name_nodes(proto.graph)
+    model = ir.serde.deserialize_model(proto)
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    graph = model.graph
+    _set_values(graph.inputs, [value for value in graph.inputs if not value.is_initializer()])
+    _set_values(graph.outputs, list(dict.fromkeys(graph.outputs)))
+    return model
+
+
+def _set_values(target: MutableSequence[ir.Value], values: Sequence[ir.Value]) -> None:
+    target.clear()
+    target.extend(values)
+
+
+def forget_annotations(graph: onnx.GraphProto) -> None:
+    """Drop the types and shapes that follow from the inputs: editing tools leave them stale."""
+    del graph.value_info[:]
+    inputs = {value.name for value in graph.input}
+    for value in graph.output:
+        value.ClearField("type")
+        if value.name in inputs:
+            value.CopyFrom(next(item for item in graph.input if item.name == value.name))
+    for node in graph.node:
+        for item in node.attribute:
+            if item.HasField("g"):
+                del item.g.value_info[:]
+                for value in item.g.output:
+                    if value.type.HasField("tensor_type"):
+                        value.type.tensor_type.ClearField("shape")
+
+
+def _densify(graph: onnx.GraphProto) -> None:
+    for sparse in graph.sparse_initializer:
+        values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        if indices.ndim == 1:
+            dense.flat[indices] = values
+        else:
+            dense[tuple(indices.T)] = values
+        graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
+    del graph.sparse_initializer[:]
+
+
+def choose_outputs(graph: ir.Graph, wanted: Sequence[str]) -> None:
+    values = {str(value.name): value for value in graph.inputs}
+    values |= {value.name: value for node in graph for value in node.outputs if value.name}
+    chosen = []
+    for name in wanted:
+        found = find_name(name, values)
+        if found is None:
+            close = difflib.get_close_matches(name, values)
+            raise CompileError(
+                f"--output names {name!r}, but the model has no such tensor. "
+                + (f"Similar names: {list_names(close)}. " if close else "")
+                + f"Its outputs are {list_names([str(value.name) for value in graph.outputs])}."
+            )
+        chosen.append(values[found])
+    _set_values(graph.outputs, list(dict.fromkeys(chosen)))
+
+
+def prune(graph: ir.Graph, *, drop_inputs: bool) -> None:
+    """Sort the nodes, and keep those that the outputs need."""
+    graph.sort()
+    for node in reversed(graph):
+        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            for user in ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[node])):
+                for index in range(len(user.inputs)):
+                    user.replace_input_with(index, None)
+            graph.remove(node)
+    for name, value in list(graph.initializers.items()):
+        if not value.uses() and not value.is_graph_output():
+            del graph.initializers[name]
+    if drop_inputs:
+        _set_values(graph.inputs, [v for v in graph.inputs if v.uses() or v.is_graph_output()])
+    for value in (*(value for node in graph for value in node.inputs), *graph.outputs):
+        if value and not (value.producer() or value.is_graph_input() or value.is_initializer()):
+            raise ValueError(f"nothing produces the tensor {value.name!r}")
+
+
+def inline_functions(model: ir.Model) -> None:
+    if model.functions:
+        for function in model.functions.values():
+            # ONNX allows another version only where the operators mean the same in both.
+            for domain in function.opset_imports.keys() & model.opset_imports.keys():
+                function.opset_imports[domain] = model.opset_imports[domain]
+        InlinePass()(model)
+        for node in model.graph:
+            for value in node.outputs:
+                value.type = value.shape = None
+    RemoveUnusedOpsetsPass()(model)
+
+
+def name_nodes(graph: onnx.GraphProto) -> None:
+    """Messages name nodes, so each needs a name of its own that the user can look up."""
+    taken = set()
+    for node in graph.node:
+        name = node.name
+        if not name or name in taken:
+            name = next(filter(None, node.output), node.op_type)
+        while name in taken:
+            name += "_"
+        node.name = name
+        taken.add(name)
+
+
+def load_tensors(graph: ir.Graph, folder: Path | None) -> None:
+    """Read every constant into memory, so that neither the parsed file nor others are kept."""
+    for scope in (graph, *graph.subgraphs()):
+        for value in scope.initializers.values():
+            if value.const_value is not None:
+                value.const_value = _load(value.const_value, folder)
+                value.dtype, value.shape = value.const_value.dtype, value.const_value.shape
+    for node, item in _tensor_attributes(graph):
+        node.attributes[item.name] = ir.AttrTensor(item.name, _load(item.as_tensor(), folder))
+
+
+def _tensor_attributes(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Attr]]:
+    for node in graph.all_nodes():
+        for item in list(node.attributes.values()):
+            if item.type == ir.AttributeType.TENSOR:
+                yield node, item
+
+
+def _load(tensor: ir.TensorProtocol, folder: Path | None) -> ir.TensorProtocol:
+    if tensor.dtype == ir.DataType.STRING:
+        return tensor
+    if not isinstance(tensor, ir.ExternalTensor):
+        return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
+    location = repr(str(tensor.location))
+    if folder is None:
+        raise CompileError(
+            f"The model keeps its weights in the external file {location}. Pass the model's "
+            "path, so that the file can be found beside it."
+        )
+    relative = Path(tensor.location)
+    if relative.is_absolute() or ".." in relative.parts:
+        raise CompileError(
+            f"The model's external data {location} lies outside its folder. Save the model again "
+            "with the data beside it."
+        )
+    path = folder / relative
+    if not path.is_file():
+        raise CompileError(
+            f"The model keeps its weights in the external file {location}, which is missing from "
+            f"{str(folder)!r}. Copy it there, under that name."
+        )
+    if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+        raise CompileError(
+            f"The model's external data {location} is truncated or a Git LFS pointer. Download "
+            "or export it again."
+        )
+    with path.open("rb") as file:
+        file.seek(tensor.offset or 0)
+        raw = file.read(tensor.nbytes)
+    proto = onnx.TensorProto(data_type=int(tensor.dtype), dims=tensor.shape.numpy(), raw_data=raw)
+    return ir.Tensor(onnx.numpy_helper.to_array(proto), tensor.dtype, name=tensor.name)
+
+
+def computes_in_half_precision(graph: ir.Graph) -> bool:
+    """Weights that are only stored as 16-bit floats, and cast up, do not count."""
+    halves = [v for v in (*graph.inputs, *graph.initializers.values()) if v.dtype in _HALF]
+    for node in graph:
+        if node.op_type == "Cast" and node.attributes.get_int("to") in _HALF:
+            return True
+        tensor = node.attributes.get_tensor("value") if node.op_type == "Constant" else None
+        if tensor is not None and tensor.dtype in _HALF:
+            halves.append(node.outputs[0])
+    return any(user.op_type != "Cast" for value in halves for user in value.consumers())

@@ -1,0 +1,130 @@
+"""The source's own answers, from ONNX Runtime. Nothing that is compiled comes from here."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from numpy.typing import NDArray
+
+from compiler.errors import CompileError
+from compiler.frontends.onnx_graph import forget_annotations, name_nodes
+from sdk.text import printable
+
+_FATAL_ONLY = 4
+
+
+class OnnxReference:
+    """Runs the part of the source graph that leads to the tensors asked for, unoptimised."""
+
+    def __init__(self, data: bytes, folder: Path | None) -> None:
+        self._data = data
+        self._folder = folder
+        self._names: tuple[str, ...] = ()
+        self._session: Any = None
+
+    def run(
+        self, feeds: Mapping[str, NDArray[Any]], names: Sequence[str]
+    ) -> dict[str, NDArray[Any]]:
+        wanted = tuple(dict.fromkeys(names))
+        if not wanted:
+            return {}
+        try:
+            if wanted != self._names:
+                self._names, self._session = (), None  # free one session before making the next
+                self._names, self._session = wanted, self._open(wanted)
+            needed = {item.name: feeds[item.name] for item in self._session.get_inputs()}
+            return dict(zip(wanted, self._session.run(wanted, needed), strict=True))
+        except Exception as error:  # ONNX Runtime's errors share no other base
+            raise CompileError(
+                "ONNX Runtime, the reference for verification, cannot run the source model: "
+                f"{printable(str(error).strip())}. Fix the model, or pass --no-verify to compile "
+                "it unchecked."
+            ) from error
+
+    def _open(self, names: Sequence[str]) -> Any:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        onnxruntime.set_default_logger_severity(_FATAL_ONLY - 1)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if self._folder is not None:
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", str(self._folder)
+            )
+        proto = _extract(self._data, names)
+        while True:
+            try:
+                return onnxruntime.InferenceSession(
+                    proto.SerializeToString(),
+                    options,
+                    providers=["CPUExecutionProvider"],
+                    enable_fallback=False,
+                )
+            except Exception as error:
+                if not _lower_versions(proto, str(error)):
+                    raise
+
+
+def _lower_versions(proto: onnx.ModelProto, complaint: str) -> bool:
+    """Exporters stamp their newest versions on models that use nothing new; retry with older.
+
+    ONNX Runtime still checks every node against the version that it then reads.
+    """
+    limit = re.search(r"max supported IR version: (\d+)", complaint)
+    if limit and proto.ir_version > int(limit[1]):
+        proto.ir_version = int(limit[1])
+        return True
+    limit = re.search(r"domain (\S+) is till opset (\d+)", complaint)
+    lowered = False
+    for owner in (proto, *proto.functions):
+        for opset in owner.opset_import:
+            if limit and (opset.domain or "ai.onnx") == limit[1] and opset.version > int(limit[2]):
+                opset.version, lowered = int(limit[2]), True
+    return lowered
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for item in node.attribute:
+        for graph in (item.g, *item.graphs):
+            yield from (value.name for value in graph.output)
+            for inner in graph.node:
+                yield from _reads(inner)
+
+
+def _extract(data: bytes, names: Sequence[str]) -> onnx.ModelProto:
+    """Nodes behind the wanted tensors go: they may be why the user cut the graph."""
+    proto = onnx.ModelProto.FromString(data)
+    graph = proto.graph
+    producers = {name: node for node in graph.node for name in node.output if name}
+    needed, pending = set(), list(names)
+    while pending:
+        name = pending.pop()
+        if name not in needed:
+            needed.add(name)
+            pending.extend(_reads(producers[name]) if name in producers else ())
+    needed.discard("")
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+    fed = needed - {tensor.name for tensor in graph.initializer}
+    for index in reversed(range(len(graph.input))):
+        if graph.input[index].name in fed:
+            graph.input[index].type.tensor_type.ClearField("shape")
+        else:
+            del graph.input[index]
+    del graph.output[:]
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    forget_annotations(graph)
+    name_nodes(graph)
+    proto.ir_version = max(proto.ir_version, 4)  # before that, initializers had to be inputs
+    return proto

@@ -1,0 +1,132 @@
+"""The value of one node at compile time."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
+
+from compiler.passes.geometry import slice_ranges
+from compiler.passes.operators import CONVOLUTIONS, ELEMENTWISE, FOLDED, REDUCTIONS
+from compiler.passes.values import (
+    Array,
+    attribute,
+    constant,
+    dtype_of,
+    is_static,
+    kind,
+    operand,
+    operands,
+    shape_of,
+)
+
+# A constant that a few numbers expand to is cheaper to compute than to store, past this size.
+LARGEST_EXPANSION = 1 << 18
+
+_RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
+_EXPANDING = ELEMENTWISE | {"Expand", "Tile", "ConstantOfShape"}
+# Other operators on constants are either rewritten to these, or left to their kernels.
+_EVALUATED = (
+    _EXPANDING
+    | _RESHAPES
+    | REDUCTIONS
+    | (FOLDED - {"If"})
+    | {"Transpose", "Slice", "Concat", "Split", "Gather", "MatMul", "ArgMax", "ArgMin", "Softmax"}
+    | {"Pad", "CastLike", "QuantizeLinear", "DequantizeLinear"}
+)
+
+
+def evaluate(node: ir.Node) -> list[Array] | None:
+    """The node's outputs, or None where they are unknown or not worth storing."""
+    if kind(node) not in _EVALUATED or node.meta.get("legacy"):
+        return None
+    if node.op_type == "Constant":
+        return [_constant_attribute(node)]
+    if node.op_type in ("Shape", "Size"):
+        return _measure(node)
+    arrays = [array for value in operands(node) if (array := constant(value)) is not None]
+    if len(arrays) < len(operands(node)) or node.outputs[0].dtype is None:
+        return None
+    if _expands_too_far(node, arrays):
+        return None
+    if node.op_type == "Pad" and (arrays[1] < 0).any():
+        return None
+    with np.errstate(all="ignore"):
+        shortcut = _SHORTCUTS.get(node.op_type)
+        results = [shortcut(node, *arrays)] if shortcut else _run_onnx_reference(node)
+        return [
+            np.asarray(result).astype(dtype_of(value).numpy(), copy=False)
+            for value, result in zip(node.outputs, results, strict=True)
+        ]
+
+
+def _constant_attribute(node: ir.Node) -> Array:
+    ((name, item),) = node.attributes.items()
+    if name == "value":
+        return np.asarray(item.as_tensor().numpy())
+    dtypes = {"float": np.float32, "int": np.int64, "string": np.bytes_}
+    return np.array(item.value, dtypes[name.removeprefix("value_").removesuffix("s")])
+
+
+def _measure(node: ir.Node) -> list[Array] | None:
+    shape = operand(node, 0).shape
+    if shape is None:
+        return None
+    dims = shape.dims[attribute(node, "start", 0) : attribute(node, "end")]
+    sizes = [size for size in dims if isinstance(size, int)]
+    if len(sizes) < len(dims):
+        return None
+    return [np.array(sizes if node.op_type == "Shape" else math.prod(sizes), np.int64)]
+
+
+def _expands_too_far(node: ir.Node, arrays: list[Array]) -> bool:
+    result = node.outputs[0]
+    if node.op_type not in _EXPANDING or not is_static(result):
+        return False
+    limit = max(LARGEST_EXPANSION, *(array.size for array in arrays))
+    return math.prod(shape_of(result)) > limit and not _becomes_weights(result)
+
+
+def _becomes_weights(value: ir.Value) -> bool:
+    return any(
+        (index > 0 and kind(user) in CONVOLUTIONS | {"Gemm", "MatMul"})
+        or (kind(user) in _RESHAPES | {"Transpose"} and _becomes_weights(user.outputs[0]))
+        for user, index in value.uses()
+    )
+
+
+def _run_onnx_reference(node: ir.Node) -> list[Array]:
+    feeds = {str(value.name): constant(value) for value in operands(node)}
+    evaluator = ReferenceEvaluator(
+        ir.serde.serialize_node(node), opsets={"": onnx.defs.onnx_opset_version()}
+    )
+    return [np.asarray(result) for result in evaluator.run(None, feeds)]
+
+
+def _divide(_: ir.Node, left: Array, right: Array) -> Array:
+    if left.dtype.kind not in "iu":
+        return np.asarray(left / right)
+    return np.asarray((left - np.fmod(left, right)) // right)  # toward zero
+
+
+def _slice(node: ir.Node, data: Array, *_: Array) -> Array:
+    for axis, indices in enumerate(slice_ranges(node) or []):
+        if indices != range(data.shape[axis]):
+            data = data.take(np.array(indices, np.int64), axis)
+    return data
+
+
+def _reshape(node: ir.Node, data: Array, *_: Array) -> Array:
+    return data.reshape(shape_of(node.outputs[0]))
+
+
+_SHORTCUTS: dict[str, Callable[..., Array]] = {
+    **dict.fromkeys(_RESHAPES, _reshape),
+    "Div": _divide,
+    "Slice": _slice,
+    "Expand": lambda node, data, _: np.broadcast_to(data, shape_of(node.outputs[0])),
+    "Gather": lambda node, data, indices: data.take(indices, attribute(node, "axis", 0)),
+    "Transpose": lambda node, data: data.transpose(attribute(node, "perm")),
+}

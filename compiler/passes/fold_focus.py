@@ -1,0 +1,60 @@
+"""Fold the Focus stem of YOLOX and YOLOv5 into its convolution.
+
+The stem stacks the four pixels of each 2x2 block as channels and convolves the result. One
+convolution of twice the kernel, stride and padding reads the same pixels from the picture itself.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from compiler.passes.editing import Builder, apply_rules
+from compiler.passes.geometry import slice_ranges
+from compiler.passes.values import attribute, constant, operand, operands, producer, shape_of
+
+_CORNERS = [(0, 0), (0, 1), (1, 0), (1, 1)]
+
+
+def fold_focus(model: ir.Model) -> None:
+    apply_rules(model.graph, {"Conv": _fold})
+
+
+def _corner(part: ir.Value) -> tuple[ir.Value, tuple[int, int]] | None:
+    """The picture that this is every second pixel of, and its place in each block."""
+    node = producer(part, "Slice")
+    if node is None or len(shape_of(part)) != 4:
+        return None
+    batch, channels, height, width = shape_of(operand(node, 0))
+    if height % 2 or width % 2:
+        return None
+    ranges = slice_ranges(node)
+    for row, column in _CORNERS:
+        if ranges == [
+            range(batch),
+            range(channels),
+            range(row, height, 2),
+            range(column, width, 2),
+        ]:
+            return operand(node, 0), (row, column)
+    return None
+
+
+def _fold(build: Builder, node: ir.Node) -> ir.Value | None:
+    stack, weights = producer(operand(node, 0), "Concat"), constant(operand(node, 1))
+    if stack is None or weights is None or attribute(stack, "axis") != 1 or len(stack.inputs) != 4:
+        return None
+    if attribute(node, "group") != 1 or max(attribute(node, "dilations")) != 1:
+        return None
+    parts = [found for part in operands(stack) if (found := _corner(part))]
+    pictures, corners = {picture for picture, _ in parts}, [corner for _, corner in parts]
+    if len(pictures) != 1 or sorted(corners) != _CORNERS:
+        return None
+    filters, channels, height, width = weights.shape
+    merged = np.empty((filters, channels // 4, 2 * height, 2 * width), weights.dtype)
+    for (row, column), block in zip(corners, np.split(weights, 4, axis=1), strict=True):
+        merged[:, :, row::2, column::2] = block
+    doubled = {
+        name: [2 * number for number in attribute(node, name)]
+        for name in ("kernel_shape", "strides", "pads")
+    }
+    inputs = (pictures.pop(), merged, *node.inputs[2:])
+    return build.op("Conv", *inputs, dilations=[1, 1], group=1, **doubled)

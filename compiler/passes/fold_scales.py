@@ -1,0 +1,116 @@
+"""Fold constant per-channel arithmetic, batch normalisation included, into the weights before it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from compiler.passes.editing import Builder, Rule, apply_rules
+from compiler.passes.operators import CONVOLUTIONS
+from compiler.passes.values import (
+    Array,
+    attribute,
+    attributes,
+    constant,
+    dtype_of,
+    has_one_use,
+    operand,
+    optional_operand,
+    producer,
+    rank_of,
+    shape_of,
+)
+
+
+@dataclass(frozen=True)
+class _Affine:
+    """`source * scale + shift`, with float64 factors."""
+
+    source: ir.Value
+    scale: Array
+    shift: Array
+
+
+def fold_scales(model: ir.Model) -> None:
+    rules: dict[str, Rule] = dict.fromkeys(("Add", "Sub", "Mul", "Div"), _fold)
+    apply_rules(model.graph, rules)
+
+
+def _as_affine(node: ir.Node) -> _Affine | None:
+    left, right = operand(node, 0), operand(node, 1)
+    is_first = right.const_value is not None
+    source, numbers = (left, constant(right)) if is_first else (right, constant(left))
+    if numbers is None or not has_one_use(source) or source.shape != node.outputs[0].shape:
+        return None
+    if not dtype_of(source).is_floating_point() or not np.isfinite(numbers).all():
+        return None
+    numbers, one, zero = numbers.astype(np.float64), np.ones(()), np.zeros(())
+    if node.op_type == "Add":
+        return _Affine(source, one, numbers)
+    if node.op_type == "Sub":
+        return _Affine(source, one, -numbers) if is_first else _Affine(source, -one, numbers)
+    if node.op_type == "Mul":
+        return _Affine(source, numbers, zero)
+    return _Affine(source, 1 / numbers, zero) if is_first and numbers.all() else None
+
+
+def _fold(build: Builder, node: ir.Node) -> ir.Value | None:
+    affine = _as_affine(node)
+    if affine is None:
+        return None
+    if convolution := producer(affine.source, *CONVOLUTIONS):
+        return _fold_into_convolution(Builder(build.graph, convolution), convolution, affine)
+    # MatMul has no bias, so one Add stays behind it, and later arithmetic merges with that.
+    bias = producer(affine.source, "Add")
+    if bias is not None and (inner := _as_affine(bias)):
+        affine = _Affine(inner.source, affine.scale, inner.shift * affine.scale + affine.shift)
+    elif (affine.scale == 1).all():
+        return None
+    product = producer(affine.source, "MatMul")
+    if product is None:
+        return None
+    return _fold_into_product(Builder(build.graph, product), product, affine)
+
+
+def _per_channel(numbers: Array, result: ir.Value, axis: int) -> Array | None:
+    """One number for each index of the axis, unless they vary along another."""
+    shape = shape_of(result)
+    padded = (1,) * (len(shape) - np.ndim(numbers)) + np.shape(numbers)
+    if np.size(numbers) != padded[axis]:
+        return None
+    return np.broadcast_to(np.reshape(numbers, -1), shape[axis])
+
+
+def _scaled(weights: Array, scale: Array) -> Array:
+    return weights if (scale == 1).all() else weights * scale.astype(weights.dtype)
+
+
+def _fold_into_convolution(build: Builder, node: ir.Node, affine: _Affine) -> ir.Value | None:
+    scale = _per_channel(affine.scale, affine.source, 1)
+    shift = _per_channel(affine.shift, affine.source, 1)
+    weights, given = constant(operand(node, 1)), optional_operand(node, 2)
+    bias = np.zeros(()) if given is None else constant(given)
+    if scale is None or shift is None or weights is None or bias is None:
+        return None
+    if node.op_type == "Conv":
+        scaled = _scaled(weights.reshape(len(scale), -1), scale[:, None])
+    else:
+        groups = attribute(node, "group", 1)
+        grouped = weights.reshape(groups, weights.shape[0] // groups, weights.shape[1], -1)
+        scaled = _scaled(grouped, scale.reshape(groups, 1, -1, 1))
+    bias = (bias * scale + shift).astype(weights.dtype)
+    inputs = (operand(node, 0), scaled.reshape(weights.shape), bias)
+    return build.op(node.op_type, *inputs, **attributes(node))
+
+
+def _fold_into_product(build: Builder, node: ir.Node, affine: _Affine) -> ir.Value | None:
+    weights = constant(operand(node, 1))
+    if weights is None or weights.ndim < 2 or rank_of(affine.source) < 1:
+        return None
+    scale = _per_channel(affine.scale, affine.source, -1)
+    if scale is None:
+        return None
+    result = build.op("MatMul", operand(node, 0), _scaled(weights, scale))
+    if not np.any(affine.shift):
+        return result
+    return build.op("Add", result, np.asarray(affine.shift, weights.dtype))

@@ -1,0 +1,35 @@
+"""The families of operators that the passes reason about."""
+
+OPSET = 21
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+ELEMENTWISE = _names(
+    """Add Sub Mul Div Pow Mod Neg Abs Sqrt Reciprocal Exp Log Erf Sin Cos Tanh Sigmoid Relu
+    LeakyRelu PRelu Elu Selu Celu Clip HardSigmoid HardSwish Softplus Softsign Mish Gelu
+    ThresholdedRelu Floor Ceil Round Sign Min Max Where Equal Less LessOrEqual Greater
+    GreaterOrEqual And Or Xor Not IsNaN Cast Identity"""
+)
+REDUCTIONS = _names("ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd")
+COMPOSITE_REDUCTIONS = _names("ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp")
+POOLS = _names("MaxPool AveragePool")
+CONVOLUTIONS = _names("Conv ConvTranspose")
+
+# What is left after `simplify`, and so what a back end has to implement.
+CORE = (
+    ELEMENTWISE
+    | REDUCTIONS
+    | POOLS
+    | CONVOLUTIONS
+    | _names("MatMul Resize Softmax ArgMax ArgMin Transpose Reshape Slice Expand Concat Pad Gather")
+)
+
+# Accepted only where the result is known at compile time.
+FOLDED = _names(
+    """Constant Shape Size Range If NonZero ScatterND ScatterElements GatherND GatherElements
+    Trilu CumSum OneHot EyeLike TopK Compress IsInf Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh
+    BitShift BitwiseAnd BitwiseOr BitwiseXor BitwiseNot"""
+)

@@ -1,0 +1,119 @@
+"""Express operators that only move elements as Reshape, Transpose, Slice and Expand."""
+
+import itertools
+
+import numpy as np
+import onnx_ir as ir
+
+from compiler.errors import CompileError
+from compiler.passes.editing import Builder, Rule, apply_rules
+from compiler.passes.values import (
+    attribute,
+    axis_of,
+    constant,
+    integers,
+    operand,
+    optional_operand,
+    shape_of,
+)
+
+
+def rewrite_movements(model: ir.Model) -> None:
+    apply_rules(model.graph, RULES)
+
+
+def _reshape(build: Builder, node: ir.Node) -> ir.Value:
+    return build.reshape(operand(node, 0), shape_of(node.outputs[0]))
+
+
+def _dropout(build: Builder, node: ir.Node) -> list[ir.Value] | None:
+    training = optional_operand(node, 2)
+    if training is not None and integers(training) != [0]:
+        return None
+    source = operand(node, 0)
+    if len(node.outputs) == 1:
+        return [source]
+    return [source, build.op("Expand", np.array(True), shape_of(source))]
+
+
+def _split(build: Builder, node: ir.Node) -> list[ir.Value]:
+    axis = axis_of(node, 0)
+    ends = itertools.accumulate(shape_of(value)[axis] for value in node.outputs)
+    return [
+        build.slice(operand(node, 0), {axis: range(start, end)})
+        for start, end in itertools.pairwise([0, *ends])
+    ]
+
+
+def _depth_to_space(build: Builder, node: ir.Node) -> ir.Value:
+    batch, channels, height, width = shape_of(operand(node, 0))
+    block = attribute(node, "blocksize")
+    depth = channels // block**2
+    if attribute(node, "mode", "DCR") == "DCR":
+        split, perm = (block, block, depth), (0, 3, 4, 1, 5, 2)
+    else:
+        split, perm = (depth, block, block), (0, 1, 4, 2, 5, 3)
+    blocks = build.reshape(operand(node, 0), (batch, *split, height, width))
+    return build.reshape(build.transpose(blocks, perm), shape_of(node.outputs[0]))
+
+
+def _space_to_depth(build: Builder, node: ir.Node) -> ir.Value:
+    batch, channels, height, width = shape_of(operand(node, 0))
+    block = attribute(node, "blocksize")
+    split = (batch, channels, height // block, block, width // block, block)
+    perm = (0, 3, 5, 1, 2, 4) if attribute(node, "mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
+    blocks = build.reshape(operand(node, 0), split)
+    return build.reshape(build.transpose(blocks, perm), shape_of(node.outputs[0]))
+
+
+def _tile(build: Builder, node: ir.Node) -> ir.Value | None:
+    repeats = integers(operand(node, 1))
+    if repeats is None:
+        return None
+    narrow, wide = [], []
+    for count, size in zip(repeats, shape_of(operand(node, 0)), strict=True):
+        narrow += [size] if count == 1 else [1, size]
+        wide += [size] if count == 1 else [count, size]
+    expanded = build.op("Expand", build.reshape(operand(node, 0), narrow), wide)
+    return build.reshape(expanded, shape_of(node.outputs[0]))
+
+
+def _constant_of_shape(build: Builder, node: ir.Node) -> ir.Value:
+    tensor = attribute(node, "value")
+    fill = np.zeros((), np.float32) if tensor is None else tensor.numpy().reshape(())
+    assert node.outputs[0].dtype is not None
+    return build.op("Expand", fill.astype(node.outputs[0].dtype.numpy()), shape_of(node.outputs[0]))
+
+
+def _gather(build: Builder, node: ir.Node) -> ir.Value | None:
+    """Evenly spaced constant indices are a slice."""
+    indices = constant(operand(node, 1))
+    if indices is None or indices.size == 0:
+        return None
+    axis = axis_of(node, 0)
+    size = shape_of(operand(node, 0))[axis]
+    if indices.min() < -size or indices.max() >= size:
+        raise CompileError(
+            f"Gather node {node.name!r} reads past the {size} elements of its input. If you "
+            "passed --shape, the model may have been exported for one size only."
+        )
+    flat = indices.reshape(-1).astype(np.int64) % size
+    step = int(flat[1] - flat[0]) if flat.size > 1 else 1
+    if step == 0 or (np.diff(flat) != step).any():
+        return None
+    taken = build.slice(operand(node, 0), {axis: range(flat[0], flat[-1] + step, step)})
+    return build.reshape(taken, shape_of(node.outputs[0]))
+
+
+RULES: dict[str, Rule] = {
+    "Flatten": _reshape,
+    "Squeeze": _reshape,
+    "Unsqueeze": _reshape,
+    "Dropout": _dropout,
+    "Split": _split,
+    "DepthToSpace": _depth_to_space,
+    "SpaceToDepth": _space_to_depth,
+    "Tile": _tile,
+    "ConstantOfShape": _constant_of_shape,
+    "Gather": _gather,
+}

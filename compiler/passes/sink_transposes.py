@@ -1,0 +1,164 @@
+"""Move Transposes toward the outputs until they meet their inverses and cancel.
+
+A channels-last export wraps each convolution in a pair of Transposes. The operators in between
+work in any layout, so they are moved to the convolutions' own, and the pairs vanish.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from compiler.passes.editing import Builder, resolved_nodes
+from compiler.passes.geometry import slice_ranges
+from compiler.passes.merge_views import keeps_order
+from compiler.passes.operators import ELEMENTWISE, REDUCTIONS
+from compiler.passes.values import (
+    attribute,
+    attributes,
+    constant,
+    integers,
+    kind,
+    operand,
+    operands,
+    optional_operand,
+    producer,
+    rank_of,
+    shape_of,
+)
+
+# Gets the permutation that the input went through; returns the replacement of the node's output.
+_Sink = Callable[[Builder, ir.Node, list[int]], ir.Value | None]
+
+
+def sink_transposes(model: ir.Model) -> None:
+    for build, node in resolved_nodes(model.graph):
+        sink = _SINKS.get(kind(node))
+        if sink is None:
+            continue
+        data = operands(node) if sink in (_elementwise, _concat) else [operand(node, 0)]
+        perm = _permutation_to_sink(node, data)
+        result = None if perm is None else sink(build, node, perm)
+        if result is not None:
+            build.replace([result])
+
+
+def _inverse(perm: Sequence[int]) -> list[int]:
+    return [perm.index(axis) for axis in range(len(perm))]
+
+
+def _permutation(node: ir.Node | None) -> list[int] | None:
+    perm = attribute(node, "perm") if node is not None and kind(node) == "Transpose" else None
+    return None if perm is None else list(perm)
+
+
+def _padded_shape(value: ir.Value, rank: int) -> tuple[int, ...]:
+    return (1,) * (rank - rank_of(value)) + shape_of(value)
+
+
+def _permutation_to_sink(node: ir.Node, data: list[ir.Value]) -> list[int] | None:
+    """A permutation of the inputs that can move below the node without adding Transposes."""
+    rank = max(map(rank_of, data))
+    for value in data:
+        perm = _permutation(producer(value, "Transpose"))
+        if perm is None or len(perm) != rank:
+            continue
+        inverse, result = _inverse(perm), node.outputs[0]
+        undone_next = not result.is_graph_output() and all(
+            _permutation(user) == inverse for user in result.consumers()
+        )
+        if undone_next or all(_is_free_to_undo(other, perm) for other in data):
+            return perm
+    return None
+
+
+def _is_free_to_undo(value: ir.Value, perm: list[int]) -> bool:
+    inverse = _inverse(perm)
+    return (
+        value.const_value is not None
+        or _permutation(value.producer()) == perm
+        or keeps_order(_padded_shape(value, len(perm)), inverse)
+        or any(_permutation(user) == inverse for user in value.consumers())
+    )
+
+
+def _undo(build: Builder, value: ir.Value, perm: list[int]) -> ir.Value:
+    if rank_of(value) < len(perm):
+        if set(shape_of(value)) <= {1}:
+            return value
+        value = build.reshape(value, _padded_shape(value, len(perm)))
+    return build.transpose(value, _inverse(perm))
+
+
+def _transpose(build: Builder, node: ir.Node, _: list[int]) -> ir.Value:
+    return build.transpose(operand(node, 0), attribute(node, "perm"))
+
+
+def _elementwise(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value:
+    inputs = [None if value is None else _undo(build, value, perm) for value in node.inputs]
+    return build.transpose(build.op(node.op_type, *inputs, **attributes(node)), perm)
+
+
+def _concat(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value:
+    """Also Softmax: any operator that keeps the rank and has one `axis`."""
+    inputs = [_undo(build, value, perm) for value in operands(node)]
+    moved = build.op(node.op_type, *inputs, axis=perm[attribute(node, "axis")])
+    return build.transpose(moved, perm)
+
+
+def _slice(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value | None:
+    ranges = slice_ranges(node)
+    if ranges is None:
+        return None
+    source = _undo(build, operand(node, 0), perm)
+    return build.transpose(build.slice(source, dict(zip(perm, ranges, strict=True))), perm)
+
+
+def _per_axis(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value | None:
+    """Pad and Resize, whose other operands list one or two numbers for each axis."""
+    if "axes" in node.attributes or (node.op_type == "Pad" and optional_operand(node, 3)):
+        return None
+    inputs: list[ir.Value | None] = [_undo(build, operand(node, 0), perm)]
+    for value in node.inputs[1:]:
+        if value is not None and rank_of(value) > 0:
+            numbers = constant(value)
+            if numbers is None:
+                return None
+            value = build.constant(numbers.reshape(-1, len(perm))[:, _inverse(perm)].reshape(-1))
+        inputs.append(value)
+    return build.transpose(build.op(node.op_type, *inputs, **attributes(node)), perm)
+
+
+def _resize(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value | None:
+    # Runtimes resample the last axes; a Transpose that puts the right ones there stays.
+    before, after = shape_of(operand(node, 0)), shape_of(node.outputs[0])
+    resized = [perm[axis] for axis in np.flatnonzero(np.not_equal(before, after))]
+    return _per_axis(build, node, perm) if min(resized, default=0) >= 2 else None
+
+
+def _reduction(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value | None:
+    source = _undo(build, operand(node, 0), perm)
+    if node.op_type in REDUCTIONS:
+        axes = integers(optional_operand(node, 1))
+        if axes is None:
+            return None
+        moved = build.op(node.op_type, source, sorted(perm[a] for a in axes), **attributes(node))
+    else:
+        axes = [attribute(node, "axis")]
+        moved = build.op(node.op_type, source, **attributes(node) | {"axis": perm[axes[0]]})
+    if attribute(node, "keepdims", 1):
+        return build.transpose(moved, perm)
+    kept = [axis for position, axis in enumerate(perm) if position not in axes]
+    return build.transpose(moved, [sorted(kept).index(axis) for axis in kept])
+
+
+_SINKS: dict[str, _Sink] = {
+    **dict.fromkeys(ELEMENTWISE - {"Identity"}, _elementwise),
+    **dict.fromkeys(REDUCTIONS | {"ArgMax", "ArgMin"}, _reduction),
+    "Transpose": _transpose,
+    "Concat": _concat,
+    "Softmax": _concat,
+    "Slice": _slice,
+    "Pad": _per_axis,
+    "Resize": _resize,
+}

@@ -1,0 +1,116 @@
+"""Picks the recipe and the labels for a model, and tells the user what was chosen and assumed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from compiler.errors import CompileError
+from compiler.recipes.classifier import NORMALISATIONS, match_classifier
+from compiler.recipes.evidence import Evidence, Match, Misfit, NearMiss, Probe, find_image_input
+from compiler.recipes.labels import choose_labels, labels_from_metadata, labels_from_user
+from compiler.recipes.yolov5 import match_yolov5
+from compiler.recipes.yolov8 import match_yolov8
+from compiler.recipes.yolox import match_yolox
+from sdk.manifest import TensorSpec
+from sdk.recipe import Preprocess, Recipe
+from sdk.text import printable
+
+Matcher = Callable[[Evidence], Match]
+
+# `auto` tries these in order, and then a classifier.
+_DETECTORS: dict[str, Matcher] = {
+    "yolox": match_yolox,
+    "yolov5": match_yolov5,
+    "yolov8": match_yolov8,
+}
+_NAMED: dict[str, Matcher] = {
+    **{name: partial(match_classifier, name=name) for name in NORMALISATIONS},
+    **_DETECTORS,
+    "yolo11": match_yolov8,
+}
+RECIPE_NAMES = ("auto", "raw", *_NAMED)
+
+
+def choose_recipe(
+    name: str,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+    metadata: Mapping[str, str],
+    labels: str | os.PathLike[str] | Sequence[str] | None,
+    probe: Probe,
+    say: Callable[[str], None],
+) -> tuple[Recipe | None, tuple[str, ...] | None]:
+    """Returns the recipe (None for tensors only) and the labels. `probe` runs the source model."""
+    _check_name(name)
+    given = labels_from_user(labels, say)
+    unused_labels = given.names if given else None
+    if name == "raw":
+        say("Recipe raw: tensors only, through run().")
+        return None, unused_labels
+
+    embedded = None if given else labels_from_metadata(metadata, say)
+    known = given or embedded
+    try:
+        count = len(known.names) if known else None
+        image = find_image_input(inputs)
+        evidence = Evidence(image, outputs, metadata, count, name != "auto", probe)
+        match = _NAMED[name](evidence) if evidence.named else _recognise(evidence)
+    except Misfit as misfit:
+        if name != "auto":
+            raise CompileError(
+                f"The recipe {name} does not fit this model: {misfit}. "
+                "Try --recipe auto, or --recipe raw for tensors only."
+            ) from None
+        say(f"Recipe raw: tensors only, through run(). No built-in recipe fits: {misfit}.")
+        return None, unused_labels
+
+    say(f"Recipe {match.recipe.name}: {match.summary}.")
+    say(f"Pictures: {_describe_preprocess(match.recipe.preprocess)}.")
+    for note in match.notes:
+        say(note)
+    return match.recipe, choose_labels(given, embedded, match.recipe.decoder, match.classes, say)
+
+
+def _check_name(name: str) -> None:
+    if name in RECIPE_NAMES:
+        return
+    shown = printable(str(name))
+    choices = ", ".join(RECIPE_NAMES)
+    if shown.lower().endswith(".toml"):
+        raise CompileError(
+            f"Recipe files such as {shown} are not available yet. Choose one of: {choices}."
+        )
+    raise CompileError(f"There is no recipe called '{shown}'. Choose one of: {choices}.")
+
+
+def _recognise(evidence: Evidence) -> Match:
+    reason = Misfit(f"its outputs are {evidence.describe_outputs()}")
+    for matcher in (*_DETECTORS.values(), match_classifier):
+        try:
+            return matcher(evidence)
+        except NearMiss as near_miss:
+            reason = near_miss
+        except Misfit:
+            continue
+    raise reason
+
+
+def _describe_preprocess(preprocess: Preprocess) -> str:
+    def numbers(values: Sequence[float]) -> str:
+        if len(set(values)) == 1:
+            return f"{values[0]:g}"
+        return f"[{', '.join(f'{value:g}' for value in values)}]"
+
+    placing = {
+        "letterbox": "scaled to fit and centred",
+        "top-left": "scaled to fit at the top left",
+        "center-crop": f"the central {100 * preprocess.crop_fraction:g}%",
+        "stretch": "stretched",
+    }[preprocess.resize]
+    channels = "grey" if preprocess.channels == "L" else preprocess.channels
+    return (
+        f"{preprocess.height}x{preprocess.width} {channels} ({preprocess.layout}), {placing}, "
+        f"(pixel - {numbers(preprocess.mean)}) / {numbers(preprocess.std)}"
+    )

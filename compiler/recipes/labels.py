@@ -1,0 +1,95 @@
+"""Decides where a model's class names come from: the user, the model, or a well-known list."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from compiler.errors import CompileError
+from compiler.recipes.label_formats import (
+    LABEL_KEYS,
+    LabelFormatError,
+    labels_from_data,
+    parse_labels,
+    read_label_file,
+)
+from sdk.text import printable
+
+
+@dataclass(frozen=True)
+class Labels:
+    names: tuple[str, ...]
+    origin: str
+
+
+def _built_in(name: str) -> tuple[str, ...]:
+    return tuple((Path(__file__).parent / "data" / name).read_text("utf-8").splitlines())
+
+
+def imagenet_labels() -> tuple[str, ...]:
+    """The 1,000 ImageNet class names, in their usual order."""
+    return _built_in("imagenet.txt")
+
+
+def _well_known(decoder: str, classes: int) -> Labels | None:
+    if decoder != "classification":
+        return Labels(_built_in("coco.txt"), "COCO's") if classes == 80 else None
+    if classes == 1001:
+        return Labels(("background", *imagenet_labels()), "a background class, then ImageNet's")
+    return Labels(imagenet_labels(), "ImageNet's") if classes == 1000 else None
+
+
+def labels_from_user(
+    labels: str | os.PathLike[str] | Sequence[str] | None, say: Callable[[str], None]
+) -> Labels | None:
+    if labels is None:
+        return None
+    if isinstance(labels, (str, os.PathLike)):
+        return Labels(read_label_file(Path(labels), say), printable(os.fspath(labels)))
+    try:
+        return Labels(labels_from_data(labels), "the given list")
+    except LabelFormatError as error:
+        raise CompileError(
+            f"Cannot use the given labels: {error}. Pass a file's path or a list of names."
+        ) from error
+
+
+def labels_from_metadata(metadata: Mapping[str, str], say: Callable[[str], None]) -> Labels | None:
+    for key in LABEL_KEYS:
+        if key in metadata:
+            try:
+                return Labels(parse_labels(metadata[key]), f"the model's metadata entry '{key}'")
+            except LabelFormatError as error:
+                say(f"Ignored the model's metadata entry '{key}': {printable(str(error))}.")
+    return None
+
+
+def choose_labels(
+    given: Labels | None,
+    embedded: Labels | None,
+    decoder: str,
+    classes: int,
+    say: Callable[[str], None],
+) -> tuple[str, ...] | None:
+    if given and len(given.names) != classes:
+        hint = {
+            1: " If its first entry is a header or a background class, remove that.",
+            -1: " If the model has a background class, add a line for it.",
+        }.get(len(given.names) - classes, "")
+        raise CompileError(
+            f"The model has {classes} classes, but {given.origin} has {len(given.names)} labels. "
+            f"Give one label a class.{hint}"
+        )
+    known = given or embedded
+    if known and len(known.names) == classes:
+        say(f"Labels: {classes}, from {known.origin}.")
+        return known.names
+    if known:
+        say(f"Ignored {known.origin}: it has {len(known.names)} labels for {classes} classes.")
+    elif assumed := _well_known(decoder, classes):
+        say(f"Assumed that the {classes} classes are {assumed.origin}; --labels FILE settles it.")
+        return assumed.names
+    say("Classes will be known by number; --labels FILE names them.")
+    return None

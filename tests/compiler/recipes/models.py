@@ -1,0 +1,67 @@
+"""Stand-ins for source models: the tensors and the kind of answer that each family gives."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from compiler.recipes import choose_recipe
+from sdk.manifest import TensorSpec
+from sdk.recipe import Recipe
+
+
+@dataclass
+class Choice:
+    recipe: Recipe
+    labels: tuple
+    said: str
+
+
+def choose(answer, name="auto", shape=(1, 3, 96, 96), dtype="float32", metadata=(), labels=None):
+    """`answer` is the model's outputs by name, or a function from the input to them."""
+
+    def probe(feeds):
+        assert (feeds["in:0"].shape, feeds["in:0"].dtype) == (shape, dtype)
+        return answer(feeds["in:0"]) if callable(answer) else answer
+
+    sample = probe({"in:0": np.ones(shape, dtype)})
+    outputs = [TensorSpec(key, value.dtype.name, value.shape) for key, value in sample.items()]
+    inputs = [TensorSpec("in:0", dtype, shape)]
+    lines = []
+    chosen = choose_recipe(name, inputs, outputs, dict(metadata), labels, probe, lines.append)
+    return Choice(*chosen, "\n".join(lines))
+
+
+def logits(classes, *trailing):
+    return np.random.default_rng(1).normal(size=(1, classes, *trailing)).astype(np.float32)
+
+
+def softmax(values):
+    exponentials = np.exp(values - values.max())
+    return exponentials / exponentials.sum()
+
+
+def boxes(size=(96, 96), strides=(8, 16, 32), per_cell=1, units="pixels"):
+    height, width = size
+    rows = [
+        (x + 0.5, y + 0.5, 3, 2, stride)
+        for stride in strides
+        for _ in range(per_cell)
+        for y in range(math.ceil(height / stride))
+        for x in range(math.ceil(width / stride))
+    ]
+    cells = np.array(rows)
+    if units == "offsets":
+        return np.random.default_rng(2).normal((0.5, 0.5, 1.5, 1.5), 0.6, (len(cells), 4))
+    scale = 1 if units == "pixels" else np.array([width, height, width, height])
+    return cells[:, :4] * cells[:, 4:] / scale
+
+
+def table(box_columns, score_columns, *extra):
+    """One picture's rows: the box, that many scores, then any further columns."""
+    scores = np.random.default_rng(3).beta(0.3, 8, (len(box_columns), score_columns))
+    return np.hstack([box_columns, scores, *extra])[None].astype(np.float32)
+
+
+def transposed(rows):
+    return rows.transpose(0, 2, 1)

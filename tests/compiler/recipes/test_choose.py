@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+from compiler.errors import CompileError
+from compiler.recipes import RECIPE_NAMES, choose_recipe
+from sdk.manifest import TensorSpec
+from tests import ROOT
+from tests.compiler.recipes.models import choose, logits
+
+PICTURE = TensorSpec("x", "float32", (1, 3, 8, 8))
+SCORES = TensorSpec("y", "float32", (1, 4))
+
+
+def never_run(feeds):
+    pytest.fail("the source model was run")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "reason"),
+    [
+        ([], [SCORES], "0 inputs"),
+        ([PICTURE, PICTURE], [SCORES], "2 inputs"),
+        ([TensorSpec("x", "float32", (1, 16, 8, 8))], [SCORES], "1x16x8x8"),
+        ([TensorSpec("x", "int64", (1, 3, 8, 8))], [SCORES], "int64"),
+        ([TensorSpec("x", "float32", (1, 3, "H", "W"))], [SCORES], "1x3xHxW"),
+        ([PICTURE], [TensorSpec("y", "float32", (1, 21, 8, 8))], "1x21x8x8"),
+        ([PICTURE], [TensorSpec("y", "float32", (1, "N", 6))], "1xNx6"),
+        ([PICTURE], [TensorSpec("y", "float32", ())], "scalar"),
+        ([PICTURE], [TensorSpec("y\x1b[2J", "int64", (1, 4))], "int64"),
+        ([PICTURE], [SCORES, TensorSpec("boxes", "float32", (1, 4, 4))], "'boxes'"),
+    ],
+)
+def test_an_unrecognised_model_becomes_raw_and_says_why(inputs, outputs, reason):
+    said = []
+    assert choose_recipe("auto", inputs, outputs, {}, None, never_run, said.append) == (None, None)
+    (line,) = said
+    assert line.startswith("Recipe raw") and reason in line and line.isprintable()
+
+
+def test_raw_does_not_look_at_the_model():
+    assert choose_recipe("raw", [PICTURE], [SCORES], {}, None, never_run, print) == (None, None)
+
+
+def test_an_unknown_name_lists_the_choices():
+    with pytest.raises(CompileError, match="'yolo'") as caught:
+        choose({"out": logits(3)}, "yolo")
+    assert all(name in str(caught.value) for name in RECIPE_NAMES)
+
+
+def test_a_recipe_file_is_refused():
+    with pytest.raises(CompileError, match=r"mine\.toml are not available yet"):
+        choose({"out": logits(3)}, "mine.toml")
+
+
+def test_an_answer_that_is_not_a_number_does_not_stop_recognition():
+    choice = choose({"out": np.full((1, 1000), np.nan, np.float32)})
+    assert choice.recipe.options["activation"] == "softmax"
+
+
+def test_the_manual_names_every_recipe():
+    manual = (ROOT / "docs" / "recipes.md").read_text()
+    assert [name for name in RECIPE_NAMES if f"`{name}`" not in manual] == []

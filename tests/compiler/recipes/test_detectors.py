@@ -1,0 +1,169 @@
+import numpy as np
+import onnxruntime
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from compiler.errors import CompileError
+from tests.compiler.recipes.models import boxes, choose, logits, table, transposed
+
+ANCHORS = len(boxes())
+COEFFICIENTS = np.random.default_rng(4).normal(size=(ANCHORS, 32))
+PROTOTYPES = np.zeros((1, 32, 16, 16), np.float32)
+HEADS = {
+    "yolox": table(boxes(units="offsets"), 81),
+    "yolov5": table(boxes(per_cell=3), 81),
+    "yolov8": transposed(table(boxes(), 80)),
+    "imagenet": logits(1000),
+}
+
+
+def keypoints(units):
+    centres = boxes(units=units)[:, :2]
+    return np.tile(np.hstack([centres, np.full((ANCHORS, 1), 0.5)]), 17)
+
+
+@settings(max_examples=80, deadline=None, derandomize=True)
+@given(
+    form=st.sampled_from(
+        [
+            ("yolox", "offsets"),
+            ("yolox", "pixels"),
+            ("yolov5", "pixels"),
+            ("yolov5", "fractions"),
+            ("yolov8", "pixels"),
+            ("yolov8", "fractions"),
+        ]
+    ),
+    size=st.tuples(*[st.sampled_from([128, 192, 256])] * 2),
+    strides=st.sampled_from([(8, 16, 32), (8, 16, 32, 64)]),
+    classes=st.integers(1, 120),
+    layout=st.sampled_from(["NCHW", "NHWC"]),
+)
+def test_each_family_is_recognised_at_any_size_layout_and_class_count(
+    form, size, strides, classes, layout
+):
+    family, units = form
+    box_columns = boxes(size, strides, 3 if family == "yolov5" else 1, units)
+    head = table(box_columns, classes + (family != "yolov8"))
+    labels = [f"class {index}" for index in range(classes)]
+    choice = choose(
+        {"any/name:1": transposed(head) if family == "yolov8" else head},
+        shape=(1, 3, *size) if layout == "NCHW" else (1, *size, 3),
+        labels=labels,
+    )
+    recipe, preprocess = choice.recipe, choice.recipe.preprocess
+    assert (recipe.decoder, recipe.options["output"]) == (family, "any/name:1")
+    assert (preprocess.height, preprocess.width, preprocess.layout) == (*size, layout)
+    assert choice.labels == tuple(labels)
+    if family == "yolox":
+        assert recipe.options["strides"] == list(strides)
+        assert recipe.options["decoded"] == (units == "pixels")
+    else:
+        assert recipe.options["box_units"] == units
+
+
+@pytest.mark.parametrize("model", HEADS)
+@pytest.mark.parametrize("name", HEADS)
+def test_a_named_recipe_fits_only_its_own_family(name, model):
+    if name == model:
+        assert choose({"out": HEADS[model]}, name).recipe.name == name
+    else:
+        with pytest.raises(CompileError, match=f"The recipe {name} does not fit.*'out'"):
+            choose({"out": HEADS[model]}, name)
+
+
+def test_coco_names_are_assumed_only_for_80_classes():
+    choice = choose({"out": HEADS["yolov8"]})
+    assert (choice.labels[0], choice.labels[79]) == ("person", "toothbrush")
+    assert "Assumed that the 80 classes are COCO's" in choice.said
+    assert choose({"out": transposed(table(boxes(), 79))}).labels is None
+
+
+@pytest.mark.parametrize(("units", "classes"), [("pixels", 80), ("fractions", 6)])
+def test_a_yolov8_head_with_anchors_first_is_not_taken_for_yolox(units, classes):
+    options = choose({"out": table(boxes(units=units), classes)}).recipe.options
+    assert (options["anchors_first"], options["classes"]) == (True, classes)
+
+
+def test_a_table_that_fits_two_families_is_settled_by_labels_or_the_flag():
+    outputs = {"out": table(boxes(), 3)}
+    assert "pass --recipe yolov8" in choose(outputs).said
+    assert choose(outputs, "yolov8").recipe.options["classes"] == 3
+    assert choose(outputs, labels=["a", "b", "c"]).recipe.decoder == "yolov8"
+    assert choose(outputs, labels=["a", "b"]).recipe.decoder == "yolox"
+
+
+def test_yolov6_gets_the_yolov5_preprocessing():
+    head = table(boxes(), 81)
+    head[..., 4] = 1
+    assert choose({"out": head}).recipe.name == "yolov5"
+
+
+def test_yolov5_may_keep_its_feature_maps_as_outputs():
+    maps = {f"p{n}": np.zeros((1, 3, n, n, 85), np.float32) for n in (8, 4, 2)}
+    assert choose({**maps, "out": HEADS["yolov5"]}).recipe.options["output"] == "out"
+
+
+@pytest.mark.parametrize(
+    ("outputs", "metadata", "classes"),
+    [
+        ({"out": transposed(table(boxes(), 80, COEFFICIENTS)), "masks": PROTOTYPES}, {}, 80),
+        ({"out": transposed(table(boxes(), 48, COEFFICIENTS))}, {}, 48),
+        ({"out": transposed(table(boxes(), 1, keypoints("pixels")))}, {}, 1),
+        ({"out": transposed(table(boxes(units="fractions"), 1, keypoints("fractions")))}, {}, 1),
+        ({"out": transposed(table(boxes(), 52))}, {"task": "pose", "names": "{0: 'person'}"}, 1),
+    ],
+)
+def test_masks_and_keypoints_are_never_read_as_classes(outputs, metadata, classes):
+    automatic = choose(outputs, metadata=metadata)
+    assert automatic.recipe is None
+    assert "segmentation" in automatic.said or "pose" in automatic.said
+    named = choose(outputs, "yolov8", metadata=metadata)
+    assert named.recipe.options["classes"] == classes
+    assert "Only boxes are decoded" in named.said
+
+
+@pytest.mark.parametrize(
+    ("head", "metadata"),
+    [
+        (table(boxes(per_cell=3), 81, np.tile(COEFFICIENTS, (3, 1))), {}),
+        (transposed(table(boxes(), 16)), {"task": "obb"}),
+        (table(np.full((300, 4), 30.0), 2), {"task": "detect", "names": "{0: 'a', 1: 'b'}"}),
+        (table(np.full((300, 4), 0.5), 80), {"task": "detect"}),
+    ],
+    ids=["yolov5 masks", "rotated boxes", "finished detections", "DETR queries"],
+)
+def test_heads_without_a_decoder_become_raw(head, metadata):
+    assert choose({"out": head}, metadata=metadata).recipe is None
+    with pytest.raises(CompileError, match="does not fit"):
+        choose({"out": head}, "yolov8", metadata=metadata)
+
+
+def test_a_head_off_the_known_grids_needs_the_flag_or_metadata():
+    outputs = {"out": transposed(table(boxes()[:50], 2))}
+    assert choose(outputs).recipe is None
+    assert choose(outputs, "yolov8").recipe.options["classes"] == 2
+    metadata = {"task": "detect", "names": "{0: 'a', 1: 'b'}"}
+    assert choose(outputs, metadata=metadata).labels == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("filename", "name", "expected"),
+    [
+        ("yolox_nano.onnx", "auto", {"strides": [8, 16, 32], "decoded": False}),
+        ("yolov8n.onnx", "auto", {"box_units": "fractions", "classes": 80}),
+        ("yolo11n-seg.onnx", "yolov8", {"box_units": "fractions", "classes": 80}),
+        ("yolo11n-seg.onnx", "auto", None),
+    ],
+)
+def test_real_detectors_are_recognised(corpus, filename, name, expected):
+    session = onnxruntime.InferenceSession(corpus / "models" / filename)
+    (image,), names = session.get_inputs(), [output.name for output in session.get_outputs()]
+    choice = choose(
+        lambda x: dict(zip(names, session.run(None, {image.name: x}))), name, tuple(image.shape)
+    )
+    if expected is None:
+        assert choice.recipe is None
+    else:
+        assert expected.items() <= choice.recipe.options.items()

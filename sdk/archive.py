@@ -83,11 +83,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     # Not tempfile: its files are private to their owner, whatever the umask says.
     draft = path.with_name(f".sightpack-{os.urandom(6).hex()}.part")
     try:
-        with open(draft, "xb") as file:
+        with draft.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, path)
+        draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -30,13 +30,13 @@ def thread_count(threads: object) -> int:
     """Check a ``threads`` argument; None means every core that this process may use."""
     if threads is None:
         return usable_cores()
-    whole = isinstance(threads, Integral) and not isinstance(threads, bool)
-    if not whole or not 1 <= int(threads) <= MAX_THREADS:  # type: ignore[call-overload]
+    count = int(threads) if isinstance(threads, Integral) and not isinstance(threads, bool) else 0
+    if not 1 <= count <= MAX_THREADS:
         raise InputError(
             f"threads must be a whole number from 1 to {MAX_THREADS}, or None for all cores; "
             f"got {threads!r}."
         )
-    return int(threads)  # type: ignore[call-overload,no-any-return]
+    return count
 
 
 class GraphExecutor:

@@ -6,6 +6,7 @@ import io
 import os
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Union
 
 import numpy as np
@@ -107,7 +108,7 @@ def _from_array(array: NDArray[Any]) -> Pixels:
 def _from_path(path: str | os.PathLike[str]) -> Image:
     name = printable(os.fsdecode(path))
     try:
-        file = open(path, "rb")  # noqa: SIM115
+        file = Path(path).open("rb")  # noqa: SIM115
     except (OSError, ValueError) as error:
         hint = " Download it first: addresses are not fetched." if "://" in name else ""
         reason = getattr(error, "strerror", error)

@@ -36,7 +36,7 @@ _load_numbers = itertools.count(1)
 def find_runtime() -> Path:
     """Return the runtime library to use. Two copies in one process would abort it."""
     spec = importlib.util.find_spec("tvm")
-    for folder in map(Path, spec and spec.submodule_search_locations or ()):
+    for folder in map(Path, (spec and spec.submodule_search_locations) or ()):
         if (folder / "lib" / _LIBRARY).is_file():
             version = _tvm_version(folder)
             if version != TVM_VERSION:
@@ -146,6 +146,6 @@ def _memory_file() -> Iterator[str]:
 def _temporary_file(folder: str | None) -> Iterator[str]:
     import tempfile
 
-    parent = folder and os.path.expanduser(folder)
+    parent = Path(folder).expanduser() if folder else None
     with tempfile.NamedTemporaryFile(prefix="sightpack-", suffix=".so", dir=parent) as file:
         yield file.name

@@ -154,7 +154,7 @@ class Package:
         if not isinstance(path, (str, os.PathLike)):
             raise PackageError(f"Expected the path of a .sight package, got {type(path).__name__}.")
         self.name = printable(os.fsdecode(path))
-        self._file = self._open(path)
+        self._file = self._open(Path(path))
         try:
             with self._reporting_damage():
                 self._archive = self._open_archive()
@@ -191,11 +191,11 @@ class Package:
         with self._reporting_damage():
             return Reference(tensors(stored.inputs), tensors(stored.outputs), stored.tolerance)
 
-    def _open(self, path: str | os.PathLike[str]) -> BinaryIO:
+    def _open(self, path: Path) -> BinaryIO:
         try:
-            mode = os.stat(path).st_mode
+            mode = path.stat().st_mode
             if stat.S_ISREG(mode):
-                return open(path, "rb")
+                return path.open("rb")
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", error)
             raise PackageError(f"Cannot open the package {self.name}: {reason}.") from error
@@ -270,12 +270,9 @@ class Package:
 
 
 def is_meant_as_package(path: str) -> bool:
-    """Tell a package, even a broken one, from a source model."""
+    """Tell a package from a source model, by its name or else by opening it."""
     if path.lower().endswith(".sight"):
         return True
-    if not os.path.isfile(path):
-        return False
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        head = file.read(_HEAD_BYTES)
-        return head.startswith(b"PK") and MANIFEST.encode() in head
+    with contextlib.suppress(PackageError), Package(path):
+        return True
     return False

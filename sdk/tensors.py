@@ -39,13 +39,13 @@ def checked_inputs(feeds: object, specs: Mapping[str, TensorSpec]) -> list[NDArr
 
 
 def selected_outputs(names: object, specs: Sequence[TensorSpec]) -> dict[str, str]:
-    """Map each requested output name to the model's spelling of it."""
+    """Map the model's spelling of each requested output to the caller's."""
     if isinstance(names, str):
         names = [names]
     if not isinstance(names, Collection):
         raise InputError(f"outputs must be a list of names, got {type(names).__name__}.")
     known = [spec.name for spec in specs]
-    return dict((name, resolve_name(name, known, "output")) for name in names)
+    return {resolve_name(name, known, "output"): name for name in names}
 
 
 def _checked(value: object, spec: TensorSpec) -> NDArray[Any]:

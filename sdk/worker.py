@@ -12,6 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -132,8 +133,8 @@ class _Thread:
         self._thread.join(timeout)
         # join() returns before the thread's native pool has been taken down.
         deadline = time.monotonic() + _EXIT_SECONDS
-        task = f"/proc/self/task/{self._thread.native_id}"
-        while os.path.exists(task) and time.monotonic() < deadline:
+        task = Path(f"/proc/self/task/{self._thread.native_id}")
+        while task.exists() and time.monotonic() < deadline:
             time.sleep(0.0002)
 
     def _serve(self) -> None:

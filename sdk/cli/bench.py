@@ -1,0 +1,84 @@
+"""``sightpack bench``: time a package on this machine."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sdk.cli.common import add_model_arguments, open_model, print_json, print_table
+from sdk.errors import InputError
+from sdk.executor import Tensors
+from sdk.images import load_pixels
+from sdk.manifest import static_shape
+from sdk.model import Model
+from sdk.package import Package
+
+_WARM_UP_RUNS = 3
+_DEFAULT_SECONDS = 2.0
+_FEWEST_RUNS = 5
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "bench",
+        help="time a package on this machine",
+        description="Time loading a package, and run() on its reference input.",
+    )
+    add_model_arguments(parser)
+    parser.add_argument("--runs", type=int, metavar="N", help="default: as many as fit in 2 s")
+    parser.add_argument("--image", metavar="FILE", help="also time predict() on this picture")
+    parser.set_defaults(handler=_bench)
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    if arguments.runs is not None and arguments.runs < 1:
+        raise InputError(f"--runs must be 1 or more; got {arguments.runs}.")
+    started = time.perf_counter()
+    with open_model(arguments) as model:
+        load_ms = (time.perf_counter() - started) * 1000
+        feeds = _feeds(arguments.package, model)
+        timings = {}
+        if arguments.image:
+            pixels = load_pixels(arguments.image)
+            timings["predict"] = _time(lambda: model.predict(pixels), arguments.runs)
+        timings["run"] = _time(lambda: model.run(feeds), arguments.runs)
+    setting = {"device": model.device, "target": model.target, "threads": model.threads}
+    if arguments.json:
+        print_json({**setting, "load_ms": load_ms, **timings})
+        return 0
+    rows: list[tuple[str, object]] = [*setting.items(), ("load", f"{load_ms:.0f} ms")]
+    summary = "median {median_ms:.3f} ms, fastest {min_ms:.3f}, 90th percentile {p90_ms:.3f}"
+    for name, timing in timings.items():
+        rows.append((name, f"{summary.format(**timing)} ({timing['runs']} runs)"))
+    print_table(rows)
+    return 0
+
+
+def _feeds(path: str, model: Model) -> Tensors:
+    with Package(path) as package:
+        reference = package.read_reference()
+    if reference is not None:
+        return reference.inputs
+    # Values below 1 make every integer input 0, which is a valid index anywhere.
+    random = np.random.default_rng(0)
+    return {
+        spec.name: np.asarray(random.random(static_shape(spec)), spec.dtype)
+        for spec in model.inputs
+    }
+
+
+def _time(call: Callable[[], object], runs: int | None) -> dict[str, float]:
+    for _ in range(_WARM_UP_RUNS):
+        call()
+    times: list[float] = []
+    deadline = time.perf_counter() + (0 if runs else _DEFAULT_SECONDS)
+    while len(times) < (runs or _FEWEST_RUNS) or time.perf_counter() < deadline:
+        started = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - started) * 1000)
+    fastest, median, slow = np.percentile(times, [0, 50, 90]).tolist()
+    return {"runs": len(times), "median_ms": median, "min_ms": fastest, "p90_ms": slow}

@@ -1,0 +1,54 @@
+"""What the subcommands share."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from sdk.model import Model, load_model
+from sdk.text import printable
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("package", metavar="PACKAGE", help="a .sight file")
+    parser.add_argument("--device", default="auto", help="auto (the default) or cpu")
+    parser.add_argument("--threads", type=int, metavar="N", help="default: all usable cores")
+    add_json_argument(parser)
+
+
+def add_json_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def open_model(arguments: argparse.Namespace) -> Model:
+    return load_model(arguments.package, arguments.device, arguments.threads)
+
+
+def report_error(error: object) -> None:
+    lines = [printable(line) for line in str(error).split("\n")]
+    print("error: " + "\n".join(lines), file=sys.stderr)
+
+
+def print_json(value: object, indent: int | None = 2) -> None:
+    print(json.dumps(_without_non_finite(value), indent=indent), flush=True)
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    """Print rows of equal length in aligned columns."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+
+
+def _without_non_finite(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, dict):
+        return {key: _without_non_finite(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_without_non_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,125 @@
+"""``sightpack inspect``: describe a package or a source model, without running it."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import asdict
+from typing import Any
+
+from sdk.cli.common import add_json_argument, print_json, print_table
+from sdk.devices import best_variant, obstacle
+from sdk.errors import SightpackError
+from sdk.extras import entry_points, missing_extra
+from sdk.manifest import Manifest, TensorSpec, Variant
+from sdk.package import Package, is_meant_as_package
+from sdk.recipe import Recipe
+
+_SHOWN_LABELS = 5
+
+Rows = list[tuple[str, str]]
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "inspect",
+        help="describe a package or a source model",
+        description="Describe a package or a source model. No code of it is run.",
+    )
+    parser.add_argument("path", metavar="PACKAGE|MODEL")
+    add_json_argument(parser)
+    parser.set_defaults(handler=_inspect)
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    describe = _describe_package if is_meant_as_package(arguments.path) else _describe_source
+    description, rows = describe(arguments.path)
+    if arguments.json:
+        print_json(description)
+    else:
+        print_table(rows)
+    return 0
+
+
+def _describe_package(path: str) -> tuple[dict[str, Any], Rows]:
+    with Package(path) as package:
+        package.read(())
+    manifest = package.manifest
+    description = asdict(manifest)
+    for entry, variant in zip(description["variants"], manifest.variants):
+        entry["runs_here"] = obstacle(variant) is None
+        entry["chosen"] = variant is best_variant(manifest.variants)
+    built = manifest.versions
+    rows = [
+        ("source", f"{manifest.source_name}, SHA-256 {manifest.source_sha256}"),
+        ("format", f"{manifest.format_version}, by Sightpack {built.sightpack}, TVM {built.tvm}"),
+        *_tensor_rows(description),
+        *_recipe_rows(manifest.recipe),
+        ("labels", _labels(manifest.labels)),
+    ]
+    for variant in manifest.variants:
+        rows += _variant_rows(manifest, variant)
+    return description, rows
+
+
+def _describe_source(path: str) -> tuple[dict[str, Any], Rows]:
+    point = entry_points("sightpack.extensions").get("describe_model")
+    try:
+        if point is None:
+            raise ImportError("describe_model")
+        description = point.load()(path)
+    except ImportError as error:
+        raise SightpackError(missing_extra("Inspecting a source model", "compile")) from error
+    counts = sorted(description["operators"].items(), key=lambda item: (-item[1], item[0]))
+    return description, [
+        *_tensor_rows(description),
+        ("recipe", description["recipe"] or "none recognised"),
+        ("operators", ", ".join(f"{name} {count}" for name, count in counts)),
+        *(("unsupported", problem) for problem in description["unsupported"] or ["none"]),
+    ]
+
+
+def _tensor_rows(description: dict[str, Any]) -> Rows:
+    return [
+        (kind, f"{spec['name']}: {TensorSpec(spec['name'], spec['dtype'], spec['shape'] or ())}")
+        for kind in ("input", "output")
+        for spec in description[f"{kind}s"]
+    ]
+
+
+def _recipe_rows(recipe: Recipe | None) -> Rows:
+    if recipe is None:
+        return [("recipe", "raw (tensors only)")]
+    how = recipe.preprocess
+    mean, std = (" ".join(f"{value:g}" for value in values) for values in (how.mean, how.std))
+    options = "".join(f", {name} {value}" for name, value in recipe.options.items())
+    return [
+        ("recipe", recipe.name),
+        ("", f"{how.resize} to {how.width} x {how.height} ({how.interpolation})"),
+        ("", f"{how.channels}, {how.layout}, mean {mean}, std {std}"),
+        ("", f"decoder {recipe.decoder}{options}"),
+    ]
+
+
+def _labels(labels: tuple[str, ...] | None) -> str:
+    if not labels:
+        return "none"
+    more = ", ..." if len(labels) > _SHOWN_LABELS else ""
+    return f"{len(labels)}: {', '.join(labels[:_SHOWN_LABELS])}{more}"
+
+
+def _variant_rows(manifest: Manifest, variant: Variant) -> Rows:
+    here = "chosen on this machine" if variant is best_variant(manifest.variants) else "runs here"
+    sizes = {
+        "code": manifest.members[variant.code].size,
+        "weights": manifest.members[variant.weights].size,
+        "arena": variant.arena_bytes,
+    }
+    verification = f"verification: {variant.verification}"
+    if variant.relative_error is not None:
+        verification += f", relative error {variant.relative_error:.1e}"
+    return [
+        ("variant", f"{variant.target}: {obstacle(variant) or here}"),
+        ("", f"{variant.architecture}, {variant.executor} executor"),
+        ("", ", ".join(f"{part} {size / 1e6:.2f} MB" for part, size in sizes.items())),
+        ("", verification),
+    ]

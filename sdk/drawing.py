@@ -1,0 +1,74 @@
+"""Drawing results on pictures."""
+
+from __future__ import annotations
+
+import colorsys
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from PIL import Image, ImageDraw, ImageFont
+
+from sdk.text import printable
+
+if TYPE_CHECKING:
+    from sdk.results import Result
+
+Colour = tuple[int, int, int]
+
+_GOLDEN_RATIO = 0.618033988749895
+_MAX_LABEL_LETTERS = 48
+
+
+def draw_result(canvas: Image.Image, result: Result) -> None:
+    """Draw masks, boxes and captions on an RGB picture, in place."""
+    text_size = max(11, round(sum(canvas.size) / 80))
+    pen = _Pen(canvas, text_size)
+    colours = [_colour(class_id) for class_id in result.class_ids.tolist()]
+    captions = [
+        f"{printable(label)[:_MAX_LABEL_LETTERS]} {score:.2f}"
+        for label, score in zip(result.labels, result.scores)
+    ]
+    if result.boxes is None:
+        for row, (caption, colour) in enumerate(zip(captions, colours)):
+            pen.caption(0, row * pen.caption_height, caption, colour)
+        return
+    for mask, colour in zip(() if result.masks is None else result.masks, colours):
+        canvas.paste(colour, mask=Image.fromarray(mask.astype("uint8") * 110))
+    # Worst first, and captions last, so that the best ones stay readable.
+    objects = list(zip(result.boxes.tolist(), captions, colours))[::-1]
+    for box, _, colour in objects:
+        pen.draw.rectangle(box, outline=colour, width=max(2, text_size // 7))
+    for box, caption, colour in objects:
+        pen.caption(box[0], max(0, box[1] - pen.caption_height), caption, colour)
+
+
+class _Pen:
+    def __init__(self, canvas: Image.Image, text_size: int) -> None:
+        self.draw = ImageDraw.Draw(canvas)
+        self._canvas_width = canvas.width
+        self._font = _font(text_size)
+        self._margin = max(1, text_size // 6)
+        self.caption_height = self._font.getbbox("Ag")[3] + 2 * self._margin
+
+    def caption(self, left: float, top: float, text: str, colour: Colour) -> None:
+        if not isinstance(self._font, ImageFont.FreeTypeFont):
+            text = text.encode("latin-1", "replace").decode("latin-1")
+        width = self._font.getbbox(text)[2] + 2 * self._margin
+        left = max(0, min(left, self._canvas_width - width))
+        self.draw.rectangle((left, top, left + width, top + self.caption_height), fill=colour)
+        self.draw.text((left + self._margin, top + self._margin), text, "black", self._font)
+
+
+def _font(size: int) -> Any:
+    # DejaVu covers far more alphabets than Pillow's own font, which has no sizes before 10.1.
+    with contextlib.suppress(ImportError, OSError):
+        return ImageFont.truetype("DejaVuSans.ttf", size)
+    with contextlib.suppress(ImportError, TypeError):
+        return ImageFont.load_default(size)
+    return ImageFont.load_default()
+
+
+def _colour(class_id: int) -> Colour:
+    """Return a light colour; neighbouring classes get distant hues."""
+    red, green, blue = colorsys.hsv_to_rgb((0.33 + class_id * _GOLDEN_RATIO) % 1, 0.6, 1)
+    return round(red * 255), round(green * 255), round(blue * 255)

@@ -1,0 +1,44 @@
+"""Reaching the optional parts of Sightpack, which the runtime never imports by name."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from importlib import metadata
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+_DISTRIBUTION = "sightpack"
+
+
+def entry_points(group: str) -> dict[str, metadata.EntryPoint]:
+    """Return the entry points of a group by name."""
+    found: Any = metadata.entry_points()
+    # Python 3.9 returns a dict of groups.
+    points = found.select(group=group) if hasattr(found, "select") else found.get(group, ())
+    return {point.name: point for point in points}
+
+
+def install_command(extra: str) -> str:
+    """Return the command that adds an extra, from where this copy was installed if that is known.
+
+    Never the bare name: the project is not on PyPI.
+    """
+    try:
+        origin = json.loads(metadata.distribution(_DISTRIBUTION).read_text("direct_url.json") or "")
+        url = urlsplit(origin["url"])
+    except (metadata.PackageNotFoundError, KeyError, ValueError):
+        return f"pip install '.[{extra}]'  (in a checkout of Sightpack)"
+    if "vcs_info" in origin:
+        source = f"{origin['vcs_info']['vcs']}+{url.geturl()}@{origin['vcs_info']['commit_id']}"
+    elif url.scheme == "file":
+        editable = "-e " if origin.get("dir_info", {}).get("editable") else ""
+        return f"pip install {editable}{shlex.quote(f'{unquote(url.path)}[{extra}]')}"
+    else:
+        source = url.geturl()
+    return f"pip install {shlex.quote(f'{_DISTRIBUTION}[{extra}] @ {source}')}"
+
+
+def missing_extra(purpose: str, extra: str) -> str:
+    """Return the message for a task whose extra is not installed."""
+    return f"{purpose} needs the '{extra}' extra. Install it with: {install_command(extra)}"

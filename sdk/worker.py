@@ -6,6 +6,7 @@ thread of our own gives each model its own thread count and leaves callers' thre
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 import threading
@@ -99,18 +100,18 @@ class _Job:
             self._answer = self._error = None
 
 
-class _Thread:
+class _Thread(threading.Thread):
     """One process's thread for a worker. It never refers to the worker, which can be collected."""
 
     def __init__(self, set_up: Callable[[], object]) -> None:
+        super().__init__(name="sightpack-model", daemon=True)
         self.process = os.getpid()
         self.stopped = False
         self.jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="sightpack-model", daemon=True)
         self._state: object = None
         usual_stack = threading.stack_size(_STACK_BYTES)
         try:
-            self._thread.start()
+            self.start()
         except RuntimeError as error:
             raise DeviceError(f"Cannot start the model's thread: {error}.") from error
         finally:
@@ -123,24 +124,48 @@ class _Thread:
             self.stop()
             raise
 
-    def stop(self, timeout: float | None = None) -> None:
-        self.stopped = True
-        if self.process != os.getpid() or sys.is_finalizing():
-            return
-        self.jobs.put(None)
-        if threading.current_thread() is self._thread:
-            return
-        self._thread.join(timeout)
-        # join() returns before the thread's native pool has been taken down.
-        deadline = time.monotonic() + _EXIT_SECONDS
-        task = Path(f"/proc/self/task/{self._thread.native_id}")
-        while task.exists() and time.monotonic() < deadline:
-            time.sleep(0.0002)
-
-    def _serve(self) -> None:
+    def run(self) -> None:
         for job in iter(self.jobs.get, None):
             job.run(self._state)
         self._state = None
+
+    def stop(self, timeout: float | None = None) -> None:
+        """Refuse new jobs, and end after the queued ones."""
+        self.stopped = True
+        if self.process == os.getpid() and not sys.is_finalizing():
+            self.finish(timeout)
+
+    def finish(self, timeout: float | None = None) -> None:
+        self.jobs.put(None)
+        if threading.current_thread() is self:
+            return
+        self.join(timeout)
+        # join() returns before the thread's native pool has been taken down.
+        deadline = time.monotonic() + _EXIT_SECONDS
+        task = Path(f"/proc/self/task/{self.native_id}")
+        while task.exists() and time.monotonic() < deadline:
+            time.sleep(0.0002)
+
+
+class _FinishThreadsAtExit:
+    """Python kills daemon threads at exit, and killing one inside a kernel aborts the process.
+
+    Other exit handlers may still use a model, so the threads end only when ``atexit`` drops this
+    one, after it has called them all. Daemon threads that call a model later just keep waiting.
+    """
+
+    exiting = False
+
+    def __call__(self) -> None:
+        self.exiting = True
+
+    def __del__(self) -> None:
+        for thread in threading.enumerate() if self.exiting else ():
+            if isinstance(thread, _Thread) and thread.is_alive():
+                thread.finish()
+
+
+atexit.register(_FinishThreadsAtExit())
 
 
 def _closed() -> SightpackError:

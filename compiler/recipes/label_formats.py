@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import codecs
+import csv
+import io
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +27,8 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _NUMBERED_LINE = re.compile(r"(\d{1,9})(\s*[:,;=|\t]\s*|[.)]\s+|\s+-\s+|\s+)(\S.*)", re.ASCII)
-_HEADER_LINE = re.compile(r"\W*(|id|idx|index|class[ _]?(id|index))\W*[,;\t ]\W*[\w ]+\W*", re.I)
+_NAME_COLUMNS = ("displayname", "name", "classname", "labelname", "label", "class", "category")
+_INDEX_COLUMNS = ("index", "idx", "classindex", "classid", "labelid", "id", "")
 _SYNSET_PREFIX = re.compile(r"n\d{8}[\s,:;]+(?=\S)")
 _YAML_LABEL_KEY = re.compile(rf"^({'|'.join(LABEL_KEYS)}) *:", re.MULTILINE)
 _STARTS_LIKE_JSON = re.compile(r"""\{\s*["'\d}]|\[\s*["'{\[\]]""")
@@ -63,7 +66,8 @@ def parse_labels(text: str, suffix: str = "") -> tuple[str, ...]:
         return labels_from_data(_load_json_or_python(text.strip()))
     if suffix in (".yaml", ".yml") or _YAML_LABEL_KEY.search(text):
         return labels_from_data(_load_yaml(text))
-    return labels_from_data(_labels_from_lines(text))
+    from_table = _labels_from_table(text)
+    return labels_from_data(_labels_from_lines(text) if from_table is None else from_table)
 
 
 def labels_from_data(data: Any) -> tuple[str, ...]:
@@ -115,8 +119,8 @@ def _in_index_order(entries: list[tuple[int, Any]]) -> list[Any]:
 
 def _decode(data: bytes) -> tuple[str, str]:
     encodings = [encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark)][:1]
-    if not encodings and b"\0" in data:
-        # UTF-16 without a mark: the line ends show its byte order.
+    if not encodings and data.count(0) >= max(data.count(b"\n"), 2):
+        # UTF-16 without a mark has a zero byte in every line end, which shows its byte order.
         big_endian = data[0::2].count(0) > data[1::2].count(0)
         encodings = ["utf-16-be" if big_endian else "utf-16-le"]
     for encoding in encodings or ["utf-8-sig", "cp1252"]:
@@ -150,12 +154,47 @@ def _load_yaml(text: str) -> Any:
         raise LabelFormatError(f"it is not valid YAML ({' '.join(str(error).split())})") from None
 
 
+def _labels_from_table(text: str) -> list[str] | None:
+    """The name column of a spreadsheet, if one of its first rows is a header that shows it."""
+    for delimiter in ",;\t":
+        try:
+            table = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+            rows = [[cell.strip() for cell in row] for row in table if "".join(row).strip(" -=")]
+        except csv.Error:
+            continue
+        for start, row in enumerate(rows[:5], start=1):
+            header = [re.sub("[ _-]", "", cell.lower()) for cell in row]
+            titled = len(header) > 1 and start < len(rows) and not any(map(_is_index, header))
+            if titled and set(header) & set(_NAME_COLUMNS):
+                return _name_column(header, rows[start:])
+    return None
+
+
+def _name_column(header: list[str], rows: list[list[str]]) -> list[str]:
+    def columns(titles: Sequence[str]) -> list[list[str]]:
+        places = [header.index(title) for title in titles if title in header]
+        return [["".join(row[place : place + 1]) for row in rows] for place in places]
+
+    # A column called label or class may hold the numbers, beside one called name.
+    candidates = columns((*_INDEX_COLUMNS, *_NAME_COLUMNS))
+    candidates = [[cell.removesuffix(".0") for cell in column] for column in candidates]
+    indices = next((column for column in candidates if all(map(_is_index, column))), None)
+    names = columns(_NAME_COLUMNS)[0]
+    if "" in names:
+        raise LabelFormatError(f"row {names.index('') + 1} under its header has no name")
+    if indices is None or indices == names:
+        return names
+    return _in_index_order(list(zip(map(int, indices), names)))
+
+
 def _labels_from_lines(text: str) -> list[str]:
     lines = [line.strip() for line in text.split("\n")]
     # Should a blank line stand for a class, the count will not fit and says so.
     lines = [line for line in lines if line and not line.startswith("# ")]
     if len(lines) == 1 and not _NUMBERED_LINE.fullmatch(lines[0]):
         lines = [name.strip() for name in lines[0].split(",") if name.strip()] or lines
+    if all(line.endswith(",") for line in lines[:-1]) and len(lines) > 1:
+        lines = [line.rstrip(",") or line for line in lines]
     names = _without_numbers(lines)
     if sum(not _SYNSET_PREFIX.match(name) for name in names) <= 1:  # A background class has none.
         names = [_SYNSET_PREFIX.sub("", name, count=1) for name in names]
@@ -163,9 +202,8 @@ def _labels_from_lines(text: str) -> list[str]:
 
 
 def _without_numbers(lines: list[str]) -> list[str]:
-    body = lines[1:] if len(lines) > 1 and _HEADER_LINE.fullmatch(lines[0]) else lines
-    matches = [match for line in body if (match := _NUMBERED_LINE.fullmatch(line))]
-    if not matches or len(matches) < len(body) or min(int(match[1]) for match in matches) > 1:
+    matches = [match for line in lines if (match := _NUMBERED_LINE.fullmatch(line))]
+    if not matches or len(matches) < len(lines) or min(int(match[1]) for match in matches) > 1:
         return lines
     repeats = len({match[3] for match in matches}) < 0.9 * len(matches)
     if repeats and all(match[2] == " " for match in matches):
@@ -174,5 +212,5 @@ def _without_numbers(lines: list[str]) -> list[str]:
 
 
 def _unquoted(name: str) -> str:
-    quoted = re.fullmatch(r"""(?:"((?:[^"]|"")+)"|'([^']+)'),?""", name)
+    quoted = re.fullmatch(r"""(?:"((?:[^"]|"")+)"|'([^']+)')""", name)
     return (quoted[2] or quoted[1].replace('""', '"')) if quoted else name

@@ -1,0 +1,88 @@
+"""Hand-made packages and small tools for the SDK's tests. Nothing here needs the compiler."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from sdk import cpu
+from sdk.manifest import TensorSpec
+from sdk.package import BuiltVariant, Reference, write_package
+from sdk.recipe import Preprocess
+from tests import ROOT
+
+STORED_PACKAGES = Path(__file__).parent / "packages"
+
+
+def preprocess(**changes):
+    plain = Preprocess("image", 64, 96, "NCHW", "RGB", "letterbox", "linear", (0,) * 3, (1,) * 3)
+    return replace(plain, **changes)
+
+
+def noise(height, width, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def variant(**changes):
+    """A variant whose code is not a library: loading it fails with a DeviceError."""
+    built = BuiltVariant(
+        "cpu", cpu.host_architecture(), (), "graph", b"no code", b"weights" * 9, 0, "verified", 0.0
+    )
+    return replace(built, **changes)
+
+
+def write(path, **changes):
+    arguments = {
+        "source_name": "model.onnx",
+        "source_sha256": "0" * 64,
+        "inputs": [TensorSpec("x", "float32", (2,))],
+        "outputs": [TensorSpec("y", "int64", ())],
+        "recipe": None,
+        "labels": None,
+        "variants": [variant()],
+        "reference": Reference({"x": np.ones(2, np.float32)}, {"y": np.array(7)}, 1e-4),
+    }
+    write_package(path, **{**arguments, **changes})
+    return path
+
+
+def members_of(path):
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def rezip(path, members, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return path
+
+
+def with_manifest(source, destination, edit):
+    """Copy a package with an edited manifest and a checksum to match."""
+    members = members_of(source)
+    manifest = json.loads(members["manifest.json"])
+    edit(manifest)
+    members["manifest.json"] = json.dumps(manifest).encode()
+    members["manifest.sha256"] = hashlib.sha256(members["manifest.json"]).hexdigest()
+    return rezip(destination, members)
+
+
+def run_script(script, *arguments):
+    """Run Python in a new process, require a clean exit, and return what it printed."""
+    finished = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": str(ROOT), "PYTHONWARNINGS": "ignore:This process"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert (finished.returncode, finished.stderr) == (0, "")
+    return finished.stdout.strip()

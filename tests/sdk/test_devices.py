@@ -1,0 +1,37 @@
+import pytest
+
+from sdk import DeviceError, cpu
+from sdk.devices import best_variant, resolve_device
+from tests.sdk.helpers import variant
+
+VARIANTS = [
+    variant(target="old", architecture="x86_64", cpu_features=("sse4_2",)),
+    variant(target="new", architecture="x86_64", cpu_features=("sse4_2", "avx2", "avx512f")),
+    variant(target="usual", architecture="x86_64", cpu_features=("sse4_2", "avx2")),
+    variant(target="arm", architecture="aarch64", cpu_features=("asimd",)),
+]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "features", "target"),
+    [
+        ("x86_64", "sse4_2", "old"),
+        ("x86_64", "sse4_2 avx2", "usual"),
+        ("x86_64", "sse4_2 avx2 avx512f", "new"),
+        ("aarch64", "asimd", "arm"),
+    ],
+)
+def test_the_best_variant_that_runs_is_chosen(monkeypatch, architecture, features, target):
+    monkeypatch.setattr(cpu, "host_architecture", lambda: architecture)
+    monkeypatch.setattr(cpu, "host_features", lambda: frozenset(features.split()))
+    assert best_variant(VARIANTS).target == target
+
+
+def test_device_names_are_resolved_or_refused():
+    assert {resolve_device(name) for name in ("auto", "cpu", "CPU")} == {"cpu"}
+    for name in ("cuda", "cuda:1", "dpu-sim"):
+        with pytest.raises(DeviceError, match="not available"):
+            resolve_device(name)
+    for name in ("gpu", "", None, 0):
+        with pytest.raises(DeviceError, match=r"Unknown device.*'cpu'"):
+            resolve_device(name)

@@ -1,0 +1,88 @@
+"""``sightpack compile``, and the compiler's part of ``inspect`` and ``doctor``."""
+
+from __future__ import annotations
+
+import argparse
+import traceback
+from pathlib import Path
+from typing import Any
+
+from compiler.api import compile_extra, compile_model
+from compiler.diagnosis import diagnose
+from compiler.errors import CompileError
+from compiler.options import EXECUTORS, PRECISIONS
+from compiler.progress import print_progress
+from compiler.targets import TARGETS
+
+__all__ = ["add_compile_command", "describe_model", "diagnose"]
+
+
+def add_compile_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "compile",
+        help="compile a model into a package",
+        description="Compile an ONNX model into one package, verified against ONNX Runtime.",
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="an ONNX file")
+    add("-o", dest="package", metavar="OUT.sight", help="default: the model's name, in this folder")
+    add(
+        "--target",
+        action="append",
+        metavar="T",
+        help=f"cpu (this machine, the default), {', '.join(TARGETS)}; repeat it for several",
+    )
+    add("--recipe", default="auto", metavar="NAME", help="auto, raw, imagenet, yolox, yolov8, ...")
+    add("--labels", metavar="FILE", help="class names: one a line, JSON or YAML")
+    add(
+        "--shape",
+        action="append",
+        type=_shape,
+        metavar="INPUT=1,3,H,W",
+        help="an input's dimensions; repeat it for several inputs",
+    )
+    add("--output", action="append", metavar="TENSOR", help="end the graph at this tensor")
+    add("--executor", default="auto", metavar="|".join(EXECUTORS))
+    add("--precision", default="fp32", metavar="|".join(PRECISIONS))
+    add("--images", metavar="DIR", help="pictures to verify on")
+    add("--no-verify", action="store_true", help="skip the comparison with ONNX Runtime")
+    add("--quiet", action="store_true", help="print errors only")
+    add("--traceback", action="store_true", help="print an error's whole trace, for a report")
+    parser.set_defaults(handler=_compile)
+
+
+def describe_model(path: str) -> dict[str, Any]:
+    with compile_extra("Inspecting a source model"):
+        from compiler.inspection import describe_source
+    return describe_source(path)
+
+
+def _compile(arguments: argparse.Namespace) -> int:
+    try:
+        compile_model(
+            arguments.model,
+            arguments.package or f"{Path(arguments.model).stem}.sight",
+            target=arguments.target or "cpu",
+            recipe=arguments.recipe,
+            labels=arguments.labels,
+            shapes=dict(arguments.shape) if arguments.shape else None,
+            outputs=arguments.output,
+            executor=arguments.executor,
+            precision=arguments.precision,
+            images=arguments.images,
+            verify=not arguments.no_verify,
+            progress=None if arguments.quiet else print_progress,
+        )
+    except CompileError:
+        if arguments.traceback:
+            traceback.print_exc()
+        raise
+    return 0
+
+
+def _shape(text: str) -> tuple[str, list[int | str]]:
+    name, equals, listed = text.rpartition("=")
+    parts = [part.strip() for part in listed.strip("[]() ").split(",")] if listed else []
+    if not (name and equals and all(part.isdecimal() or part.isidentifier() for part in parts)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form images=1,3,640,640")
+    return name, [int(part) if part.isdecimal() else part for part in parts]

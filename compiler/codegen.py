@@ -1,0 +1,45 @@
+"""Turns a Relax module and its kernels into a shared library."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+from tvm.tirx import compilation_pipeline
+
+from compiler.linker import link
+from compiler.targets import Target
+
+_PIPELINE = "sightpack"
+
+
+def build_library(module: tvm.IRModule, target: Target) -> bytes:
+    # The SDK checks every argument, and TVM's own checks would double the compile time.
+    with tvm.transform.PassContext(opt_level=2), tempfile.TemporaryDirectory() as folder:
+        executable = relax.build(module, llvm_target(target), tir_pipeline=_PIPELINE)
+        library = Path(folder) / "model.so"
+        executable.export_library(
+            str(library), fcompile=lambda output, objects: link(objects, output)
+        )
+        return library.read_bytes()
+
+
+def llvm_target(target: Target) -> tvm.target.Target:
+    triple = f"{target.architecture}-linux-gnu"
+    return tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": target.llvm_cpu})
+
+
+def _tir_pipeline() -> tuple[Any, Any, Any]:
+    """Kernels arrive flat, vectorised and unrolled, so they need only a calling convention."""
+    passes = [tirx.transform.MakePackedAPI(), tirx.transform.SkipAssert()]
+    return (
+        tvm.ir.transform.Sequential(passes),
+        compilation_pipeline.finalize_host_passes,
+        compilation_pipeline.finalize_device_passes,
+    )
+
+
+tirx.register_tir_pipeline(_PIPELINE, _tir_pipeline)

@@ -1,0 +1,48 @@
+"""Whether this machine can compile, for ``sightpack doctor``."""
+
+from __future__ import annotations
+
+import subprocess
+from importlib import metadata
+
+from compiler.linker import LINKER_FIX, find_linker
+from sdk.extras import install_command
+from sdk.versions import TVM_VERSION
+
+# What was looked at, whether it is in order, what was found, and the fix.
+Finding = tuple[str, bool, str, str]
+
+
+def diagnose() -> list[Finding]:
+    return [
+        _package("TVM compiler", "apache-tvm", TVM_VERSION),
+        _package("ONNX", "onnx"),
+        _package("ONNX IR", "onnx-ir"),
+        _package("ONNX Runtime", "onnxruntime"),
+        _linker(),
+    ]
+
+
+def _package(title: str, name: str, needed: str | None = None) -> Finding:
+    try:
+        version = metadata.version(name)
+    except metadata.PackageNotFoundError:
+        # Other builds, such as onnxruntime-gpu, provide the same module under another name.
+        providers = metadata.packages_distributions().get(name.replace("-", "_"))
+        if not providers:
+            return title, False, f"{name} is not installed", install_command("compile")
+        version = metadata.version(providers[0])
+    if needed not in (None, version):
+        return title, False, f"{name} {version}, but {needed} is needed", install_command("compile")
+    return title, True, version, ""
+
+
+def _linker() -> Finding:
+    command = find_linker()
+    if command is None:
+        return "linker", False, "not found", LINKER_FIX
+    try:
+        answer = subprocess.run([*command, "--version"], capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        return "linker", False, f"{command[0]} does not run: {error}", LINKER_FIX
+    return "linker", True, answer.stdout.partition("(")[0].strip(), ""

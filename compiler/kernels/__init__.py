@@ -1,0 +1,1 @@
+"""Kernels: TIR functions over strided views, scheduled by rule."""

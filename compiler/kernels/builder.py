@@ -1,0 +1,236 @@
+"""Writes a kernel's TIR from Python: loops, branches, registers and scratch memory.
+
+Schedules state their loops and vectors directly, so no pass has to rediscover them, and a size
+is handled the same way whether it is an int or only known at run time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from compiler.dims import Dim, estimate
+from compiler.kernels.expressions import Expr, Index, as_index, dtype_of, minimum
+from compiler.kernels.memory import Memory, Register, Tensor
+from compiler.targets import Target
+from compiler.views import Storage, View
+
+# Below this many element operations, waking other threads costs more than it saves.
+_PARALLEL_WORK = 16_384
+_STACK_BYTES = 384 * 1024
+_ON_STACK = {"disable_lower_builtin": tirx.const(True, "bool")}
+
+
+@dataclass(frozen=True)
+class Address:
+    """Two arguments of a kernel: the bytes that hold a storage, and an element offset into them."""
+
+    storage: Storage
+    offset: Dim
+    itemsize: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A function and what to call it with, after the thread count."""
+
+    name: str
+    function: tirx.PrimFunc
+    arguments: tuple[Address | Dim, ...]
+
+
+class KernelBuilder:
+    def __init__(self, name: str, target: Target) -> None:
+        self.name = name
+        self.target = target
+        self._threads = tirx.Var("threads", "int64")
+        self._parameters = [self._threads]
+        self._arguments: list[Address | Dim] = []
+        self._sizes: dict[Dim, Index] = {}
+        self._declarations: list[tirx.Stmt] = []
+        self._blocks: list[list[tirx.Stmt]] = [[]]
+
+    def finish(self) -> Kernel:
+        body = _sequence(self._declarations + self._blocks[0])
+        return Kernel(self.name, tirx.PrimFunc(self._parameters, body), tuple(self._arguments))
+
+    def lanes(self, dtype: str) -> int:
+        """How many elements fill a vector register. Narrow types count as floats do."""
+        return self.target.vector_bytes // max(int(np.dtype(dtype).itemsize), 4)
+
+    def size(self, dim: Dim) -> Index:
+        """An int as it is; a symbolic size as a parameter."""
+        if isinstance(dim, int):
+            return dim
+        if dim not in self._sizes:
+            self._sizes[dim] = self.scalar_parameter()
+            self._arguments.append(dim)
+        return self._sizes[dim]
+
+    def scalar_parameter(self) -> Expr:
+        self._parameters.append(tirx.Var("size", "int64"))
+        return self._parameters[-1]
+
+    def memory_parameter(self, dtype: str) -> Memory:
+        length = tirx.Var("length", "int64")
+        raw = tirx.decl_buffer((length,), "uint8", "bytes", data_alignment=1, layout=None)
+        stored = "uint8" if dtype == "bool" else dtype
+        alignment = int(np.dtype(stored).itemsize)
+        typed = tirx.decl_buffer((length,), stored, "data", data_alignment=alignment, layout=None)
+        self._parameters.append(raw)
+        self._declarations.append(tirx.DeclBuffer(typed, data=tirx.buffer_data(raw)))
+        return Memory(self.emit, typed, dtype)
+
+    def bind(self, view: View) -> Tensor:
+        """Makes a view an operand. Its place is a parameter, so that layers can share a kernel."""
+        memory = self.memory_parameter(view.dtype)
+        offset = self.scalar_parameter()
+        self._arguments.append(Address(view.storage, view.offset, view.itemsize))
+        shape = tuple(map(self.size, view.shape))
+        return Tensor(memory, offset, shape, tuple(map(self.size, view.strides)))
+
+    def emit(self, statement: tirx.Stmt) -> None:
+        self._blocks[-1].append(statement)
+
+    def let(self, value: Any) -> Any:
+        """Computes a value once, here."""
+        if isinstance(value, int | float):
+            return value
+        name = tirx.Var("value", value.ty)
+        self.emit(tirx.Bind(name, value))
+        return name
+
+    def register(self, initial: Expr) -> Register:
+        buffer = tirx.decl_buffer((1,), dtype_of(initial), "register", scope="local", layout=None)
+        self.emit(tirx.AllocBuffer(buffer, _ON_STACK))
+        register = Register(self.emit, buffer)
+        register.set(initial)
+        return register
+
+    def scratch(self, dtype: str, count: int) -> Memory:
+        """Memory of the current thread: its stack, or for large sizes TVM's workspace pool."""
+        on_stack = count * np.dtype(dtype).itemsize <= _STACK_BYTES
+        buffer = tirx.decl_buffer((as_index(count),), dtype, "scratch", layout=None)
+        self.emit(tirx.AllocBuffer(buffer, _ON_STACK if on_stack else {}))
+        return Memory(self.emit, buffer, dtype)
+
+    @contextmanager
+    def loop(self, count: Index, start: Index = 0) -> Iterator[Index]:
+        if isinstance(count, int) and count == 1:
+            yield start
+            return
+        counter = tirx.Var("i", "int64")
+        with self._block(lambda body: _for(counter, count, tirx.ForKind.SERIAL, body)):
+            yield counter + start
+
+    @contextmanager
+    def when(self, condition: Expr | bool) -> Iterator[None]:
+        if condition is True:
+            yield
+            return
+        with self._block(
+            lambda body: _sequence([]) if condition is False else _if(condition, body, None)
+        ):
+            yield
+
+    def branch(
+        self, condition: Expr | bool, then: Callable[[], None], otherwise: Callable[[], None]
+    ) -> None:
+        if isinstance(condition, bool):
+            (then if condition else otherwise)()
+            return
+        bodies = []
+        for write in (then, otherwise):
+            self._blocks.append([])
+            write()
+            bodies.append(_sequence(self._blocks.pop()))
+        self.emit(_if(condition, *bodies))
+
+    @contextmanager
+    def share(self, tasks: Index, work: Dim) -> Iterator[tuple[Index, Index]]:
+        """Gives each thread an even run of the tasks, as its first task and its count."""
+        if estimate(work) < _PARALLEL_WORK or (isinstance(tasks, int) and tasks == 1):
+            yield 0, tasks
+            return
+        thread = tirx.Var("thread", "int64")
+        with self._block(lambda body: _for(thread, self._threads, tirx.ForKind.PARALLEL, body)):
+            first = self.let(tirx.truncdiv(thread * tasks, self._threads))
+            yield first, self.let(tirx.truncdiv((thread + 1) * tasks, self._threads) - first)
+
+    @contextmanager
+    def parallel(self, counts: Sequence[Index], work: Dim) -> Iterator[list[Index]]:
+        """Nested loops whose iterations are shared among the threads."""
+        with self.share(count_all(counts), work) as (first, count), self.loop(count, first) as task:
+            yield self.unravel(task, counts)
+
+    def unravel(self, flat: Index, counts: Sequence[Index]) -> list[Index]:
+        position: list[Index] = []
+        for count in reversed(counts[1:]):
+            if isinstance(count, int) and count == 1:
+                position.append(0)
+                continue
+            position.append(self.let(tirx.truncmod(as_index(flat), count)))
+            flat = self.let(tirx.truncdiv(as_index(flat), count))
+        first_is_fixed = isinstance(counts[0], int) and counts[0] == 1
+        return [0 if first_is_fixed else flat, *reversed(position)]
+
+    def block_of(self, number: Index, size: int, total: Index) -> tuple[Index, Index]:
+        """The start and length of one block of a range. The last may be short."""
+        if isinstance(total, int) and total <= size:
+            return 0, total
+        start = self.let(number * size)
+        if isinstance(total, int) and total % size == 0:
+            return start, size
+        return start, self.let(minimum(total - start, size))
+
+    def for_vectors(
+        self, count: Index, total: Index, lanes: int, body: Callable[[Index, int], None]
+    ) -> None:
+        """Calls ``body(position, lanes)`` over one block of a range of ``total`` elements.
+
+        Blocks start at multiples of ``lanes``, so the only tail is the range's own: one narrow
+        vector where its length is known, single elements where it is not.
+        """
+        whole = self.let(count // lanes)
+        if not isinstance(total, int) or total >= lanes:
+            with self.loop(whole) as vector:
+                body(vector * lanes, lanes)
+        if not isinstance(total, int):
+            with self.loop(count - whole * lanes, whole * lanes) as position:
+                body(position, 1)
+        elif total % lanes:
+            with self.when(whole * lanes < count):
+                body(whole * lanes, total % lanes)
+
+    @contextmanager
+    def _block(self, wrap: Callable[[tirx.Stmt], tirx.Stmt]) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        body = _sequence(self._blocks.pop())
+        self.emit(wrap(body))
+
+
+def count_all(counts: Sequence[Index]) -> Index:
+    total: Index = 1
+    for count in counts:
+        total = total * count
+    return total
+
+
+def _for(counter: Expr, count: Index, kind: tirx.ForKind, body: tirx.Stmt) -> tirx.Stmt:
+    return tirx.For(counter, as_index(0), as_index(count), kind, body)
+
+
+def _if(condition: Expr, then: tirx.Stmt, otherwise: tirx.Stmt | None) -> tirx.Stmt:
+    return tirx.IfThenElse(condition, then, otherwise)
+
+
+def _sequence(statements: list[tirx.Stmt]) -> tirx.Stmt:
+    if len(statements) > 1:
+        return tirx.SeqStmt(statements)
+    return statements[0] if statements else tirx.Evaluate(0)

@@ -1,0 +1,238 @@
+"""Dense convolution. Grouped and transposed convolutions and matrix products are views of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from compiler.dims import ceil_div, is_static
+from compiler.kernels.builder import Kernel, KernelBuilder, count_all
+from compiler.kernels.cpu.convolution_plan import ConvolutionPlan
+from compiler.kernels.cpu.staging import Patch, stage_pixels, stage_planes
+from compiler.kernels.epilogue import Epilogue, Writer
+from compiler.kernels.expressions import Index, constant, equal, minimum, splat
+from compiler.kernels.memory import Register, Tensor
+from compiler.targets import Target
+from compiler.views import View
+
+_CACHE_LINE = 64
+_MOST_PLANES = 4
+
+
+def convolution(
+    target: Target, plan: ConvolutionPlan, source: View, weights: View, epilogue: Epilogue
+) -> Kernel:
+    """Source and output are ``(*batch, height, width, channels)``; weights are packed."""
+    kernel = KernelBuilder("convolution", target)
+    _Convolution(kernel, plan, source, weights, epilogue).write()
+    return kernel.finish()
+
+
+class _Convolution:
+    """Loops, outermost first: band, panel, chunk, tile, then the taps and channels of a chunk."""
+
+    def __init__(
+        self,
+        kernel: KernelBuilder,
+        plan: ConvolutionPlan,
+        source: View,
+        weights: View,
+        epilogue: Epilogue,
+    ) -> None:
+        self.kernel = kernel
+        self.plan = plan
+        self.dtype = source.dtype
+        self.itemsize = source.itemsize
+        self.source = kernel.bind(source)
+        self.weights = kernel.bind(weights)
+        self.writer = Writer(kernel, epilogue)
+        self.rows, self.columns = plan.band
+        self.chunk = kernel.size(plan.chunk)
+        channels = source.shape[-1]
+        self.chunks = 1 if channels == plan.chunk else channels // plan.chunk
+        self.work = epilogue.output.size * weights.shape[-2] // plan.lanes
+        self.planar = (
+            plan.staged
+            and source.strides[-2] == 1
+            and channels <= _MOST_PLANES
+            and not self.columns.unfolded
+        )
+        self.band_tiles = self.columns.outputs // plan.pixels
+
+    def write(self) -> None:
+        kernel, plan = self.kernel, self.plan
+        *batch, height, width, filters = self.writer.output.shape
+        bands = [*batch, ceil_div(height, self.rows.outputs), ceil_div(width, self.columns.outputs)]
+        counts = [*bands, ceil_div(filters, plan.panel)]
+        with kernel.share(count_all(counts), self.work) as (first_task, tasks):
+            self._allocate()
+            with kernel.loop(tasks, first_task) as task:
+                *image, band_row, band_column, panel = kernel.unravel(task, counts)
+                patch = Patch(
+                    image,
+                    *kernel.block_of(band_row, self.rows.outputs, height),
+                    *kernel.block_of(band_column, self.columns.outputs, width),
+                )
+                if plan.staged:
+                    # A thread's tasks are consecutive, so a band is staged once for all panels.
+                    with kernel.when(equal(minimum(panel, task - first_task), 0)):
+                        self._stage(patch)
+                with kernel.loop(self.chunks) as chunk, kernel.loop(patch.height) as row:
+                    self._row(patch, panel, chunk, row)
+
+    def _allocate(self) -> None:
+        plan = self.plan
+        waiting_tiles = 1 if self.chunks == 1 else self.rows.outputs * self.band_tiles
+        self.sums = self.kernel.scratch(self.dtype, waiting_tiles * plan.pixels * plan.panel)
+        if plan.staged:
+            self.band_pixels = self.rows.extent * self.columns.extent
+            self.band = self.kernel.scratch(self.dtype, self.band_pixels * self.source.shape[-1])
+
+    def _stage(self, patch: Patch) -> None:
+        kernel = self.kernel
+        if not is_static(self.writer.output.shape[-2]):
+            patch = replace(patch, width=ceil_div(patch.width, self.plan.pixels) * self.plan.pixels)
+        if self.planar:
+            stage_planes(kernel, self.source, self.plan.band, patch, self.band)
+            return
+
+        def copy_pixel(pixel: Index, index: list[Index] | None) -> None:
+            with kernel.loop(self.chunks) as chunk:
+
+                def copy_vector(at: Index, lanes: int) -> None:
+                    if index is None:
+                        value = constant(0, self.dtype, lanes)
+                    else:
+                        value = self.source.load([*index, chunk * self.chunk + at], lanes)
+                    self.band.store((chunk * self.band_pixels + pixel) * self.chunk + at, value)
+
+                kernel.for_vectors(self.chunk, self.chunk, kernel.lanes(self.dtype), copy_vector)
+
+        stage_pixels(kernel, self.source, self.plan.band, patch, copy_pixel)
+
+    def _row(self, patch: Patch, panel: Index, chunk: Index, row: Index) -> None:
+        kernel, plan = self.kernel, self.plan
+        with kernel.loop(kernel.let(ceil_div(patch.width, plan.pixels))) as tile:
+            column = kernel.let(tile * plan.pixels)
+            pixels = kernel.let(minimum(patch.width - column, plan.pixels))
+            number = kernel.let(row * self.band_tiles + tile)
+            sums = 0 if self.chunks == 1 else kernel.let(number * (plan.pixels * plan.panel))
+
+            def accumulate(count: int, first: Index = 0) -> None:
+                window = self._window(patch, chunk, row, column + first)
+                weights = (*patch.batch, panel)
+                self._accumulate(count, window, weights, chunk, sums + first * plan.panel, number)
+
+            def one_by_one() -> None:
+                with kernel.loop(pixels) as pixel:
+                    accumulate(1, pixel)
+
+            width = self.writer.output.shape[-2]
+            whole_tile = partial(accumulate, plan.pixels)
+            if is_static(width) and width % plan.pixels:
+                tail = partial(accumulate, width % plan.pixels)
+                kernel.branch(equal(pixels, plan.pixels), whole_tile, tail)
+            elif is_static(width) or plan.staged:
+                whole_tile()
+            else:
+                kernel.branch(equal(pixels, plan.pixels), whole_tile, one_by_one)
+
+            with kernel.when(equal(chunk, self.chunks - 1)):
+                corner = [*patch.batch, patch.top + row, patch.left + column]
+                self._finish(corner, pixels, panel, sums)
+
+    def _window(self, patch: Patch, chunk: Index, row: Index, column: Index) -> Tensor:
+        """A tile's inputs, indexed by pixel, tap row, tap column and channel of the chunk."""
+        if not self.plan.staged:
+            index = [*patch.batch, patch.top + row, patch.left + column, chunk * self.chunk]
+            start = self.kernel.let(self.source.offset_of(index))
+            pixel_step, channel_step = self.source.strides[-2:]
+            return Tensor(self.source.memory, start, (), (pixel_step, 0, 0, channel_step))
+        rows, columns = self.rows, self.columns
+        pixel_step, channel_step = (1, self.band_pixels) if self.planar else (self.chunk, 1)
+        pixel = row * (rows.output_step * columns.extent) + column * columns.output_step
+        start = self.kernel.let((chunk * self.band_pixels + pixel) * pixel_step)
+        steps = (columns.output_step, rows.tap_step * columns.extent, columns.tap_step)
+        return Tensor(self.band, start, (), (*(s * pixel_step for s in steps), channel_step))
+
+    def _accumulate(
+        self,
+        pixels: int,
+        window: Tensor,
+        panel: Sequence[Index],
+        chunk: Index,
+        sums: Index,
+        tile_number: Index,
+    ) -> None:
+        """Adds one chunk to a tile: each input value is broadcast against a row of weights."""
+        kernel, plan = self.kernel, self.plan
+        zero = constant(0, self.dtype, plan.lanes)
+        tile = [[kernel.register(zero) for _ in range(plan.vectors)] for _ in range(pixels)]
+        places = [
+            (register, sums + (pixel * plan.panel + vector * plan.lanes))
+            for pixel, registers in enumerate(tile)
+            for vector, register in enumerate(registers)
+        ]
+        if self.chunks > 1:
+            with kernel.when(chunk > 0):
+                for register, place in places:
+                    register.set(self.sums.load(place, plan.lanes))
+
+        tap_rows, tap_columns = self.rows.slide.taps, self.columns.slide.taps
+        chunk_steps = tap_rows * tap_columns * self.chunk
+        unroll = self._unroll()
+        with (
+            kernel.loop(tap_rows) as tap_row,
+            kernel.loop(tap_columns) as tap_column,
+            kernel.loop(self.chunk // unroll) as turn,
+        ):
+            step = kernel.let((tap_row * tap_columns + tap_column) * self.chunk + turn * unroll)
+            inputs = kernel.let(window.offset_of([0, tap_row, tap_column, turn * unroll]))
+            weights = kernel.let(self.weights.offset_of([*panel, chunk * chunk_steps + step, 0]))
+            if plan.streams_weights and is_static(chunk_steps):
+                following = self.weights.offset_of([*panel, (chunk + 1) * chunk_steps, 0])
+                self._prefetch(following, tile_number * chunk_steps + step, unroll)
+            for channel in range(unroll):
+                self._multiply(
+                    tile,
+                    replace(window, offset=inputs + channel * window.strides[-1]),
+                    weights + channel * self.weights.strides[-2],
+                )
+        for register, place in places:
+            self.sums.store(place, register.get())
+
+    def _multiply(self, tile: list[list[Register]], window: Tensor, weights: Index) -> None:
+        kernel, lanes = self.kernel, self.plan.lanes
+        row = [
+            kernel.let(self.weights.memory.load(weights + vector * lanes, lanes))
+            for vector in range(self.plan.vectors)
+        ]
+        for pixel, registers in enumerate(tile):
+            value = kernel.let(splat(window.load([pixel, 0, 0, 0]), lanes))
+            for register, weight in zip(registers, row, strict=True):
+                register.set(value * weight + register.get())
+
+    def _prefetch(self, following: Index, steps_done: Index, unroll: int) -> None:
+        """Fetches the next chunk's weights at an even pace over the tiles of this band."""
+        per_step = ceil_div(self.plan.panel, self.rows.outputs * self.band_tiles)
+        line = _CACHE_LINE // self.itemsize
+        for ahead in range(0, per_step * unroll, line):
+            self.weights.memory.prefetch(following + steps_done * per_step + ahead)
+
+    def _unroll(self) -> int:
+        if not is_static(self.chunk):
+            return 1
+        return next(count for count in (4, 3, 2, 1) if self.chunk % count == 0)
+
+    def _finish(self, corner: list[Index], pixels: Index, panel: Index, sums: Index) -> None:
+        kernel, plan = self.kernel, self.plan
+        filters = self.writer.output.shape[-1]
+        first, count = kernel.block_of(panel, plan.panel, filters)
+
+        def write(at: Index, lanes: int) -> None:
+            with kernel.loop(pixels) as pixel:
+                total = self.sums.load(sums + pixel * plan.panel + at, lanes)
+                self.writer.write([*corner[:-1], corner[-1] + pixel, first + at], total, lanes)
+
+        kernel.for_vectors(count, filters, plan.panel, write)

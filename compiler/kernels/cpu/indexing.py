@@ -1,0 +1,76 @@
+"""Kernels that pick their source element by a computed index."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from compiler.dims import Dim
+from compiler.kernels.builder import Kernel, KernelBuilder
+from compiler.kernels.cpu.elementwise import fill
+from compiler.kernels.epilogue import Epilogue
+from compiler.kernels.expressions import (
+    Expr,
+    Index,
+    as_index,
+    cast,
+    clamp,
+    maximum,
+    positions,
+    select,
+)
+from compiler.targets import Target
+from compiler.views import View
+
+
+def gather(target: Target, source: View, indices: View, axis: int, epilogue: Epilogue) -> Kernel:
+    """The indices must be in range; negative ones count from the end."""
+    kernel = KernelBuilder("gather", target)
+    data, picks = kernel.bind(source), kernel.bind(indices)
+    stop = axis + indices.rank
+
+    def sample(index: list[Index], vector_axis: int, lanes: int) -> Expr:
+        if axis <= vector_axis < stop:
+            pick = picks.load(index[axis:stop], lanes, vector_axis - axis)
+            along = axis
+        else:
+            pick = picks.load(index[axis:stop])
+            along = vector_axis if vector_axis < axis else vector_axis - indices.rank + 1
+        pick = kernel.let(cast(pick, "int64"))
+        position = kernel.let(select(pick < 0, pick + data.shape[axis], pick))
+        return data.load([*index[:axis], position, *index[stop:]], lanes, along)
+
+    fill(kernel, epilogue, sample)
+    return kernel.finish()
+
+
+def extend(
+    target: Target, source: View, mode: str, before: Sequence[Dim], epilogue: Epilogue
+) -> Kernel:
+    """Pads with the source's own elements: ``edge``, ``reflect`` or ``wrap``."""
+    kernel = KernelBuilder("extend", target)
+    data = kernel.bind(source)
+    padded = {
+        axis: kernel.size(before[axis])
+        for axis in range(source.rank)
+        if before[axis] != 0 or source.shape[axis] != epilogue.output.shape[axis]
+    }
+
+    def fold_back(position: Expr, size: Index) -> Expr:
+        if mode == "edge":
+            return clamp(position, 0, size - 1)
+        if mode == "wrap":
+            return tirx.floormod(position, size)
+        period = maximum(2 * size - 2, 1)
+        phase = kernel.let(tirx.floormod(position, period))
+        return select(phase < size, phase, period - phase)
+
+    def sample(index: list[Index], vector_axis: int, lanes: int) -> Expr:
+        for axis, shift in padded.items():
+            position = positions(index[axis] - shift, lanes if axis == vector_axis else 1)
+            index[axis] = kernel.let(fold_back(kernel.let(as_index(position)), data.shape[axis]))
+        return data.load(index, lanes, vector_axis)
+
+    fill(kernel, epilogue, sample)
+    return kernel.finish()

@@ -1,0 +1,133 @@
+"""Transcendental functions as straight-line vector code. The C library's work a lane at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import tirx
+
+from compiler.kernels.builder import KernelBuilder
+from compiler.kernels.expressions import (
+    Expr,
+    at_least,
+    at_most,
+    cast,
+    element_type,
+    like,
+    reinterpret,
+    select,
+)
+
+# ln 2 in two parts; a small integer times the first is exact in float32.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this leaves a float32 rounded to an integer, with that integer plus 127 in its low bits.
+_ROUNDER = 1.5 * 2**23 + 127
+_EXP_LOWEST, _EXP_HIGHEST = -86.5, math.log(float(np.finfo(np.float32).max))
+# Past this the sigmoid is 1, or too small to matter; smaller results would end as slow subnormals.
+_SIGMOID_RANGE = 60.0
+
+
+def _fit(function: object, start: float, stop: float, degree: int) -> list[float]:
+    """Coefficients, constant first, of the polynomial through a function's Chebyshev points."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (start, stop))
+    return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef]
+
+
+_HALF_LN2 = math.log(2) / 2
+# The offset keeps the middle point of an even-degree fit away from 0 / 0.
+_EXPM1_OVER_X = _fit(lambda r: math.expm1(r) / r, -_HALF_LN2, _HALF_LN2 + 1e-6, 4)
+_TANH_OVER_X = _fit(lambda s: math.tanh(s**0.5) / s**0.5, 0, 0.25, 4)
+_ERF_OVER_X = _fit(lambda s: math.erf(s**0.5) / s**0.5, 0, 1, 6)
+_LOG_ERFC = _fit(lambda t: math.log(math.erfc(t + 2.5)), -1.5, 1.5, 8)
+_ATANH_OVER_X = _fit(lambda s: math.atanh(s**0.5) / s**0.5, 0, 0.03, 3)
+
+
+def exp(kernel: KernelBuilder, x: Expr) -> Expr:
+    if element_type(x) != "float32":
+        return tirx.exp(x)
+    bounded = at_most(kernel.let(at_least(x, _EXP_LOWEST)), _EXP_HIGHEST)
+    # The power of two is built one short, since the largest results need 2 ** 128.
+    fraction, power = _split_exp(kernel, kernel.let(bounded), -1)
+    result = fraction * 2.0 * power
+    return select(x < _EXP_LOWEST, 0.0, select(x > _EXP_HIGHEST, math.inf, result))
+
+
+def sigmoid(kernel: KernelBuilder, x: Expr) -> Expr:
+    if element_type(x) != "float32":
+        return 1.0 / (1.0 + tirx.exp(-x))
+    bounded = at_most(kernel.let(at_least(x, -_SIGMOID_RANGE)), _SIGMOID_RANGE)
+    fraction, power = _split_exp(kernel, kernel.let(bounded), sign=-1)
+    return 1.0 / (fraction * power + 1.0)
+
+
+def tanh(kernel: KernelBuilder, x: Expr) -> Expr:
+    if element_type(x) != "float32":
+        return tirx.tanh(x)
+    square = kernel.let(x * x)
+    far = sigmoid(kernel, kernel.let(x * 2.0)) * 2.0 - 1.0
+    return select(square < 0.25, x * _polynomial(square, _TANH_OVER_X), far)
+
+
+def erf(kernel: KernelBuilder, x: Expr) -> Expr:
+    if element_type(x) != "float32":
+        return tirx.erf(x)
+    size = kernel.let(at_most(kernel.let(tirx.abs(x)), 4.0))
+    log_erfc = _polynomial(kernel.let(size - 2.5), _LOG_ERFC)
+    fraction, power = _split_exp(kernel, kernel.let(log_erfc))
+    far = kernel.let(1.0 - fraction * power)
+    near = x * _polynomial(kernel.let(x * x), _ERF_OVER_X)
+    return select(size < 1.0, near, select(x < 0.0, -far, far))
+
+
+def log(kernel: KernelBuilder, x: Expr) -> Expr:
+    if element_type(x) != "float32":
+        return tirx.log(x)
+    is_subnormal = kernel.let(x < float(np.finfo(np.float32).tiny))
+    bits = kernel.let(reinterpret(select(is_subnormal, x * 2.0**24, x), "int32"))
+    # x = m * 2 ** e with m in [sqrt(1/2), sqrt(2)), and log m = 2 atanh((m - 1) / (m + 1)).
+    root_half = int(np.float32(0.5**0.5).view(np.int32))
+    exponent = kernel.let((bits - root_half) >> like(23, bits))
+    mantissa = kernel.let(reinterpret(bits - (exponent << like(23, bits)), "float32"))
+    ratio = kernel.let((mantissa - 1.0) / (mantissa + 1.0))
+    power = cast(exponent, "float32") - select(is_subnormal, like(24.0, x), 0.0)
+    result = power * math.log(2) + ratio * 2.0 * _polynomial(
+        kernel.let(ratio * ratio), _ATANH_OVER_X
+    )
+    at_the_ends = select(tirx.EQ(x, like(0, x)), -math.inf, select(x < 0.0, math.nan, x))
+    return select(tirx.And(x > 0.0, x < math.inf), result, at_the_ends)
+
+
+def softplus(kernel: KernelBuilder, x: Expr) -> Expr:
+    small = kernel.let(exp(kernel, kernel.let(-tirx.abs(x))))
+    rounded = kernel.let(small + 1.0)
+    # The second term gives back what rounding 1 + small lost.
+    log1p = log(kernel, rounded) + (small - (rounded - 1.0)) / rounded
+    return at_least(x, 0.0) + log1p
+
+
+def mish(kernel: KernelBuilder, x: Expr) -> Expr:
+    """x tanh(softplus x), through one exponential."""
+    e = kernel.let(exp(kernel, kernel.let(at_most(x, 20.0))))
+    n = kernel.let(e * (e + 2.0))
+    return x * (n / (n + 2.0))
+
+
+def _split_exp(kernel: KernelBuilder, x: Expr, shift: int = 0, sign: int = 1) -> tuple[Expr, Expr]:
+    """exp(sign * x) as a number near 1 and a power of two, the latter times ``2 ** shift``."""
+    rounded = kernel.let(x * (sign / math.log(2)) + (_ROUNDER + shift))
+    whole = kernel.let(rounded - (_ROUNDER + shift))
+    rest = kernel.let(whole * (-sign * _LN2_LOW) + (whole * (-sign * _LN2_HIGH) + x))
+    coefficients = [c * sign**power for power, c in enumerate([1.0, *_EXPM1_OVER_X])]
+    bits = reinterpret(rounded, "int32")
+    power = reinterpret(bits << like(23, bits), "float32")
+    return kernel.let(_polynomial(rest, coefficients)), kernel.let(power)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = like(coefficients[-1], x)
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + coefficient
+    return result

@@ -1,0 +1,89 @@
+"""What a kernel reads and writes: registers, flat memory and strided tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from compiler.kernels.expressions import (
+    Expr,
+    Index,
+    as_index,
+    cast,
+    constant,
+    lanes_of,
+    splat,
+)
+
+Emit = Callable[[tirx.Stmt], None]
+
+
+@dataclass(frozen=True)
+class Register:
+    """A variable. LLVM keeps it in a machine register."""
+
+    emit: Emit
+    buffer: tirx.Buffer
+
+    def get(self) -> Expr:
+        return tirx.BufferLoad(self.buffer, [0])
+
+    def set(self, value: Expr) -> None:
+        self.emit(tirx.BufferStore(self.buffer, value, [0]))
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Elements of one type. A bool takes a byte, as in numpy."""
+
+    emit: Emit
+    buffer: tirx.Buffer
+    dtype: str
+
+    def load(self, offset: Index, lanes: int = 1, step: Index = 1) -> Expr:
+        if isinstance(step, int) and step == 0:
+            return splat(self.load(offset), lanes)
+        return cast(tirx.BufferLoad(self.buffer, [_lanes_at(offset, lanes, step)]), self.dtype)
+
+    def store(self, offset: Index, value: Expr, step: Index = 1) -> None:
+        stored = cast(value, "uint8") if self.dtype == "bool" else value
+        self.emit(tirx.BufferStore(self.buffer, stored, [_lanes_at(offset, lanes_of(value), step)]))
+
+    def prefetch(self, offset: Index) -> None:
+        """Starts fetching a line into the second-level cache. Any address is harmless."""
+        address = tirx.address_of(tirx.BufferLoad(self.buffer, [as_index(offset)]))
+        read, second_level, data = (constant(flag, "int32") for flag in (0, 2, 1))
+        call = tirx.call_intrin("void", "tirx.prefetch", address, read, second_level, data)
+        self.emit(tirx.Evaluate(call))
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A view inside a kernel. Vectors run along ``axis``, the last one by default."""
+
+    memory: Memory
+    offset: Index
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+
+    def offset_of(self, index: Sequence[Index]) -> Index:
+        offset = self.offset
+        for position, stride in zip(index, self.strides, strict=True):
+            if not (isinstance(stride, int) and stride == 0):
+                offset = offset + position * stride
+        return offset
+
+    def load(self, index: Sequence[Index], lanes: int = 1, axis: int = -1) -> Expr:
+        """Where the index already holds a vector of positions, this gathers them."""
+        if any(lanes_of(position) > 1 for position in index):
+            return splat(self.memory.load(self.offset_of(index)), lanes)
+        return self.memory.load(self.offset_of(index), lanes, self.strides[axis])
+
+    def store(self, index: Sequence[Index], value: Expr, axis: int = -1) -> None:
+        self.memory.store(self.offset_of(index), value, self.strides[axis])
+
+
+def _lanes_at(offset: Index, lanes: int, step: Index) -> Expr:
+    return as_index(offset) if lanes == 1 else tirx.Ramp(as_index(offset), as_index(step), lanes)

@@ -1,0 +1,40 @@
+"""Links object files into a shared library, for any target, with no system toolchain."""
+
+from __future__ import annotations
+
+import importlib.util
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from compiler.errors import CompileError
+
+LINKER_FIX = "Install the compile extra again (it brings the ziglang package), or install lld."
+
+
+def find_linker() -> list[str] | None:
+    """The command that runs LLVM's linker."""
+    package = importlib.util.find_spec("ziglang")
+    if package is not None and package.origin is not None:
+        zig = Path(package.origin).with_name("zig")
+        if zig.is_file():
+            return [str(zig), "ld.lld"]
+    lld = shutil.which("ld.lld")
+    return [lld] if lld else None
+
+
+def link(objects: Sequence[str], output: str) -> None:
+    linker = find_linker()
+    if linker is None:
+        raise CompileError(f"No linker was found. {LINKER_FIX}")
+    # Naming no C library leaves its few symbols unversioned, so a package loads on any glibc.
+    flags = ["-shared", "--strip-all", "--eh-frame-hdr", "-z", "noexecstack"]
+    try:
+        subprocess.run(
+            [*linker, *flags, "-o", output, *objects], check=True, capture_output=True, text=True
+        )
+    except subprocess.CalledProcessError as error:
+        raise CompileError(f"The linker failed: {error.stderr.strip()}") from error
+    except OSError as error:
+        raise CompileError(f"The linker did not start: {error}. {LINKER_FIX}") from error

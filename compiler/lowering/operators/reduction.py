@@ -1,0 +1,68 @@
+"""Reductions, ArgMax, ArgMin and Softmax."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from compiler.kernels.cpu.reduction import index_of_extreme, reduction, softmax
+from compiler.lowering.context import Lowering
+from compiler.lowering.nodes import attribute, constant_list
+from compiler.lowering.operators.registry import lowers
+from compiler.views import View
+
+_KINDS = {
+    "ReduceMax": "max",
+    "ReduceMean": "mean",
+    "ReduceMin": "min",
+    "ReduceProd": "product",
+    "ReduceSum": "sum",
+}
+
+
+@lowers(*_KINDS, takes_epilogue=True)
+def lower_reduce(lowering: Lowering, node: ir.Node) -> None:
+    source = lowering.view(node.inputs[0])
+    axes = [axis % source.rank for axis in constant_list(node, 1, "axes") or []]
+    if not axes and not attribute(node, "noop_with_empty_axes", 0):
+        axes = list(range(source.rank))
+    order, with_reduced_axes = _result_layout(node, source, axes)
+    epilogue = lowering.epilogue(order).map(with_reduced_axes)
+    lowering.launch(reduction(lowering.target, _KINDS[node.op_type], source, axes, epilogue))
+
+
+@lowers("ArgMax", "ArgMin")
+def lower_index_of_extreme(lowering: Lowering, node: ir.Node) -> None:
+    source = lowering.view(node.inputs[0])
+    axis = attribute(node, "axis", 0) % source.rank
+    order, with_reduced_axes = _result_layout(node, source, [axis])
+    output = with_reduced_axes(lowering.result(node.outputs[0], order))
+    largest, last = node.op_type == "ArgMax", bool(attribute(node, "select_last_index", 0))
+    lowering.launch(
+        index_of_extreme(lowering.target, source, axis, output, largest=largest, last=last)
+    )
+
+
+@lowers("Softmax")
+def lower_softmax(lowering: Lowering, node: ir.Node) -> None:
+    source = lowering.view(node.inputs[0])
+    output = lowering.result(node.outputs[0], source.order)
+    axis = attribute(node, "axis", -1) % source.rank
+    lowering.launch(softmax(lowering.target, source, axis, output))
+
+
+def _result_layout(
+    node: ir.Node, source: View, axes: Sequence[int]
+) -> tuple[Sequence[int], Callable[[View], View]]:
+    """The result's best order, and what gives it back the axes that ``keepdims=0`` drops."""
+    kept = [axis for axis in source.order if axis not in axes]
+    if attribute(node, "keepdims", 1):
+        return [*axes, *kept], lambda view: view
+
+    def restore(view: View) -> View:
+        for axis in sorted(axes):
+            view = view.insert_axis(axis)
+        return view
+
+    return [sorted(kept).index(axis) for axis in kept], restore

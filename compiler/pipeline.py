@@ -1,0 +1,110 @@
+"""The whole compile, stage by stage."""
+
+from __future__ import annotations
+
+from compiler.build import Build, build, tensor_specs
+from compiler.frontends import Source, load_source
+from compiler.lowering.context import Program
+from compiler.lowering.graph import lower_graph
+from compiler.options import Options
+from compiler.passes import simplify
+from compiler.progress import Progress
+from compiler.recipes import choose_recipe
+from compiler.targets import Target, host_target
+from compiler.verification import Verdict, verify
+from sdk.manifest import Verification
+from sdk.package import BuiltVariant, write_package
+from sdk.recipe import Recipe
+from sdk.text import printable
+
+
+def run_pipeline(options: Options, progress: Progress) -> None:
+    with progress.stage("Reading the model"):
+        source = load_source(options.source, options.shapes, options.outputs, progress.say)
+        graph = source.model.graph
+
+    with progress.stage("Simplifying the graph"):
+        before = len(graph)
+        simplify(source.model)
+        progress.say(f"{before} nodes became {len(graph)}.")
+
+    programs: dict[Target, Program] = {}
+    for target in _targets_to_build(options):
+        with progress.stage(f"Scheduling kernels for {target.name}"):
+            programs[target] = lower_graph(graph, target)
+    inputs, outputs = tensor_specs(graph.inputs), tensor_specs(graph.outputs)
+
+    with progress.stage("Choosing a recipe"):
+        recipe, labels = choose_recipe(
+            options.recipe,
+            inputs,
+            outputs,
+            source.metadata,
+            options.labels,
+            source.run_reference,
+            progress.say,
+        )
+
+    builds: dict[Target, Build] = {}
+    for target in list(programs):
+        with progress.stage(f"Generating code for {target.name}"):
+            builds[target] = build(graph, programs.pop(target), target, recipe)
+
+    verdicts = _verify_builds(options, source, recipe, builds, progress) if options.verify else {}
+
+    with progress.stage("Writing the package"):
+        # The answer that `check` replays is that of the variant this machine would load.
+        fastest = max(verdicts, key=lambda target: target.vector_bytes, default=None)
+        write_package(
+            options.output,
+            source_name=source.name,
+            source_sha256=source.sha256,
+            inputs=inputs,
+            outputs=outputs,
+            recipe=recipe,
+            labels=labels,
+            variants=[_variant(builds[target], verdicts) for target in options.targets],
+            reference=verdicts[fastest].reference if fastest else None,
+        )
+    megabytes = options.output.stat().st_size / 1e6
+    progress.announce(f"Wrote {printable(str(options.output))} ({megabytes:.1f} MB)")
+
+
+def _targets_to_build(options: Options) -> list[Target]:
+    """A target that cannot run here is verified through a build for this machine."""
+    if options.verify and not any(target.runs_here() for target in options.targets):
+        return [*options.targets, host_target()]
+    return options.targets
+
+
+def _verify_builds(
+    options: Options,
+    source: Source,
+    recipe: Recipe | None,
+    builds: dict[Target, Build],
+    progress: Progress,
+) -> dict[Target, Verdict]:
+    verdicts = {}
+    for target in filter(Target.runs_here, builds):
+        with progress.stage(f"Verifying {target.name} against ONNX Runtime"):
+            verdicts[target] = verify(source, builds[target], recipe, options.images, progress.say)
+    for target in builds.keys() - verdicts.keys():
+        progress.say(f"{target.name} does not run here: run `sightpack check` on its machine.")
+    return verdicts
+
+
+def _variant(built: Build, verdicts: dict[Target, Verdict]) -> BuiltVariant:
+    target = built.target
+    verdict = verdicts.get(target)
+    status: Verification = "verified" if verdict else "not run on target" if verdicts else "skipped"
+    return BuiltVariant(
+        target=target.name,
+        architecture=target.architecture,
+        cpu_features=target.cpu_features,
+        executor="graph",
+        code=built.code,
+        weights=built.graph_module.weights,
+        arena_bytes=built.graph_module.arena_bytes,
+        verification=status,
+        relative_error=verdict.relative_error if verdict else None,
+    )

@@ -1,0 +1,132 @@
+"""The comparison itself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from compiler.build import Build
+from compiler.errors import VerificationError
+from compiler.frontends import Source
+from compiler.lowering.graph import describe_node
+from compiler.verification.samples import samples
+from compiler.verification.ties import values_before_steps
+from compiler.verification.tracing import Trace, Tracer
+from sdk.compare import relative_error
+from sdk.executor import Tensors
+from sdk.package import Reference
+from sdk.recipe import Recipe
+from sdk.text import printable
+
+TOLERANCE = 1e-4
+# float16 keeps three digits, and the source rounds to it after every node.
+HALF_PRECISION_TOLERANCE = 2e-2
+
+
+@dataclass(frozen=True)
+class Verdict:
+    relative_error: float
+    reference: Reference
+
+
+def verify(
+    source: Source,
+    built: Build,
+    recipe: Recipe | None,
+    pictures: Sequence[Path],
+    say: Callable[[str], None],
+) -> Verdict:
+    """Raises VerificationError unless the build agrees with the source on every sample."""
+    comparison = _Comparison(source, built)
+    errors, references = [], []
+    with built.start() as executor:
+        for name, feeds in samples(executor, built.inputs, recipe, pictures, say):
+            error, expected = comparison.check(name, feeds, executor.run(feeds))
+            errors.append(error)
+            references = references or [Reference(feeds, expected, comparison.tolerance)]
+    if comparison.met_ties:
+        say("Rounding tips some near-ties the other way, so the graph was compared in pieces.")
+    say(
+        f"Relative error {max(errors):.1e} on {len(errors)} inputs "
+        f"(at most {comparison.tolerance:g} passes)."
+    )
+    return Verdict(max(errors), references[0])
+
+
+class _Comparison:
+    def __init__(self, source: Source, built: Build) -> None:
+        self._source = source
+        self._graph = source.model.graph
+        self._target = built.target
+        self.tolerance = HALF_PRECISION_TOLERANCE if source.half_precision else TOLERANCE
+        self.met_ties = False
+
+    def check(self, sample: str, feeds: Tensors, actual: Tensors) -> tuple[float, Tensors]:
+        """The error, and the source's answer."""
+        expected = self._source.run_reference(feeds)
+        error = _worst_error(actual, expected)
+        if error <= self.tolerance:
+            return error, expected
+
+        trace = self._unfused.run(feeds)
+        ours = self._comparable(trace)
+        forced = {str(v.name): ours[v] for v in values_before_steps(self._graph, ours.keys())}
+        if forced:
+            pieces = self._source.run_reference(feeds, [*forced, *expected], forced)
+            error_in_pieces = _worst_error(forced | actual, pieces)
+            if error_in_pieces <= self.tolerance:
+                self.met_ties = True
+                return error_in_pieces, {name: pieces[name] for name in expected}
+
+        worst = max(expected, key=lambda name: relative_error(actual[name], expected[name]))
+        raise VerificationError(
+            f"The compiled model ({self._target.name}) disagrees with ONNX Runtime on {sample}: "
+            f"output '{printable(worst)}' {_describe_error(error)}, where at most "
+            f"{self.tolerance:g} passes. {self._first_divergence(feeds, trace, forced)} No package "
+            "was written. Please report this. If the model only behaves on real pictures, or you "
+            "accept the difference, pass --no-verify."
+        )
+
+    @cached_property
+    def _unfused(self) -> Tracer:
+        return Tracer(self._graph, self._target, fuse=False)
+
+    def _comparable(self, trace: Trace) -> dict[ir.Value, np.ndarray]:
+        names = self._source.tensor_names
+        return {value: array for value, array in trace.values.items() if value.name in names}
+
+    def _first_divergence(self, feeds: Tensors, unfused: Trace, forced: Tensors) -> str:
+        found = self._diverging_node(feeds, unfused, forced)
+        if found is None:
+            fused = Tracer(self._graph, self._target, fuse=True).run(feeds)
+            found = self._diverging_node(feeds, fused, forced)
+        return found or "No node diverges when intermediate values are kept apart in memory."
+
+    def _diverging_node(self, feeds: Tensors, trace: Trace, forced: Tensors) -> str | None:
+        ours = self._comparable(trace)
+        theirs = self._source.run_reference(feeds, [str(value.name) for value in ours], forced)
+        for value, array in ours.items():
+            error = relative_error(array, theirs[str(value.name)])
+            node = value.producer()
+            if error > self.tolerance and node is not None:
+                return (
+                    f"The first node that diverges is {describe_node(node)}: its result "
+                    f"'{printable(str(value.name))}' {_describe_error(error)}."
+                )
+        return None
+
+
+def _worst_error(actual: Tensors, expected: Tensors) -> float:
+    return max(relative_error(actual[name], answer) for name, answer in expected.items())
+
+
+def _describe_error(error: float) -> str:
+    if math.isinf(error):
+        return "differs in its shape, its integers, or where it is infinite or NaN"
+    return f"has a relative error of {error:.1e}"

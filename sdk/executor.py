@@ -153,7 +153,7 @@ class _Session:
 
     def prepare(self, picture: StagedPicture, item: Bytes) -> None:
         if self._prepare is None:
-            self._prepare = self._library["prepare"]
+            self._prepare = self._library.get_function("prepare", query_imports=True)
         pixels = memory.as_argument(memory.as_bytes(picture.pixels))
         self._prepare(self._threads, pixels, *picture.sampling, item)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,11 @@ from typing import Any
 from sdk.archive import replacing
 from sdk.cli.common import add_model_arguments, open_model, print_json, report_error
 from sdk.errors import InputError
+from sdk.folders import pictures_in
 from sdk.images import load_picture
 from sdk.results import Result
 from sdk.text import printable
 
-_PICTURE_NAME = re.compile(
-    r"[^.].*\.(jpe?g|jfif|png|webp|avif|heic|tiff?|bmp|gif|p[bgnp]m|jp2)", re.IGNORECASE | re.DOTALL
-)
 _OPTIONS = ("score_threshold", "iou_threshold", "max_detections", "top_k")
 
 
@@ -76,26 +73,12 @@ def _find_pictures(inputs: Sequence[str], drawings: Path | None) -> Iterator[tup
         if not os.path.isdir(given):  # noqa: PTH112 (Path.is_dir can raise)
             yield given, ""
             continue
-        errors: list[OSError] = []
-        pictures = []
-        for folder, subfolders, files in os.walk(given, onerror=errors.append):
-            subfolders[:] = sorted(
-                name
-                for name in subfolders
-                if not name.startswith(".") and not _same_place(Path(folder, name), drawings)
-            )
-            pictures += [
-                str(Path(folder, name)) for name in sorted(files) if _PICTURE_NAME.fullmatch(name)
-            ]
-        yield from ((picture, "") for picture in pictures)
-        for error in errors:
-            yield error.filename, f"Cannot list {printable(error.filename)}: {error.strerror}."
+        errors: list[InputError] = []
+        pictures = pictures_in(given, drawings, errors.append)
+        yield from ((str(picture), "") for picture in pictures)
+        yield from ((given, str(error)) for error in errors)
         if not pictures and not errors:
             yield given, f"The folder {printable(given)} holds no pictures."
-
-
-def _same_place(one: Path, other: Path | None) -> bool:
-    return other is not None and os.path.realpath(one) == os.path.realpath(other)
 
 
 class _Gallery:

@@ -1,0 +1,11 @@
+"""Sightpack beside ONNX Runtime and OpenVINO: `python -m benchmarks`."""
+
+import os
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+# Both peers send usage reports unless these are set before they are imported.
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

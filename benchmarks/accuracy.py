@@ -1,0 +1,52 @@
+"""Box mAP of a package and of the plain pipeline, scored by pycocotools."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Callable
+from pathlib import Path
+
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from benchmarks import plain_pipeline
+from benchmarks.plain_pipeline import Detections
+from sdk import load_model
+
+
+def box_map(detect: Callable[[Path], Detections], corpus: Path) -> float:
+    """COCO's mean average precision over IoU 0.5 to 0.95, on the corpus's eval photos."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth = COCO(corpus / "photos" / "eval.json")
+        category_ids = sorted(truth.getCatIds())
+        found = []
+        for image in truth.dataset["images"]:
+            detections = detect(corpus / "photos" / "eval" / image["file_name"])
+            for (x1, y1, x2, y2), score, class_id in zip(*(part.tolist() for part in detections)):
+                identity = {"image_id": image["id"], "category_id": category_ids[class_id]}
+                found.append({**identity, "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score})
+        if not found:
+            return 0.0
+        evaluation = COCOeval(truth, truth.loadRes(found), "bbox")
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summarize()
+    return float(evaluation.stats[0])
+
+
+def package_box_map(package: Path, corpus: Path) -> float:
+    with load_model(package) as model:
+
+        def detect(photo: Path) -> Detections:
+            result = model.predict(
+                photo,
+                score_threshold=plain_pipeline.SCORE_THRESHOLD,
+                iou_threshold=plain_pipeline.IOU_THRESHOLD,
+                max_detections=plain_pipeline.MAX_DETECTIONS,
+            )
+            if result.boxes is None:
+                raise SystemExit(f"{package} is not a detector.")
+            return result.boxes, result.scores, result.class_ids
+
+        return box_map(detect, corpus)

@@ -1,0 +1,53 @@
+"""Load time and memory, in fresh processes of an environment that has only the two runtimes."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import ROOT
+from benchmarks.speed import ONNX_RUNTIME, OURS
+from benchmarks.subjects import Subject, sample_inputs
+from sdk import load_model
+
+
+def make_runtime_environment(folder: Path) -> Path:
+    """Returns its Python. Beside the compiler's packages, tvm_ffi would import some of them."""
+    python = folder / "bin" / "python"
+    _output(sys.executable, "-m", "venv", folder)
+    _output(python, "-m", "pip", "install", ROOT, f"onnxruntime=={version('onnxruntime')}")
+    return python
+
+
+def measure_footprint(
+    subject: Subject, python: Path, threads: int, rounds: int
+) -> dict[str, dict[str, float]]:
+    """The median of each figure, by engine."""
+    inputs = subject.package.with_suffix(".npz")
+    with load_model(subject.package) as model:
+        np.savez(inputs, allow_pickle=False, **sample_inputs(model.inputs, subject.white))
+    script = Path(__file__).with_name("load_once.py")
+    loads = {OURS: ("sdk", subject.package), ONNX_RUNTIME: ("onnxruntime", subject.source)}
+    samples: dict[str, list[dict[str, float]]] = {name: [] for name in loads}
+    for _ in range(rounds + 1):
+        for name, load in loads.items():
+            samples[name].append(json.loads(_output(python, "-I", script, *load, inputs, threads)))
+    # The first round only brings the files into the page cache.
+    return {
+        name: {figure: statistics.median(run[figure] for run in runs[1:]) for figure in runs[0]}
+        for name, runs in samples.items()
+    }
+
+
+def _output(*command: object) -> str:
+    words = [str(word) for word in command]
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(words)} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout

@@ -1,0 +1,49 @@
+"""One model's call time in Sightpack and in each peer at its fastest settings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from benchmarks.peers import Engine, onnxruntime_engines, openvino_engines
+from benchmarks.subjects import Subject, sample_inputs
+from benchmarks.timing import median_seconds
+from sdk import load_model
+from sdk.compare import relative_error
+
+OURS, ONNX_RUNTIME, OPENVINO = "Sightpack", "ONNX Runtime", "OpenVINO"
+
+
+@dataclass(frozen=True)
+class Speed:
+    seconds: dict[str, float]
+    # Against ONNX Runtime's answer.
+    errors: dict[str, float]
+    # The settings that each peer ran with, or why it did not run.
+    settings: dict[str, str]
+
+
+def measure_speed(subject: Subject, threads: int, rounds: int) -> Speed:
+    with load_model(subject.package, threads=threads) as model:
+        inputs = sample_inputs(model.inputs, subject.white)
+        engines: dict[str, Engine] = {OURS: lambda: list(model.run(inputs).values())}
+        settings = {}
+        candidates = onnxruntime_engines(subject.source, threads, inputs)
+        settings[ONNX_RUNTIME], engines[ONNX_RUNTIME] = _fastest(candidates, rounds)
+        try:
+            candidates = openvino_engines(subject.source, threads, inputs)
+            settings[OPENVINO], engines[OPENVINO] = _fastest(candidates, rounds)
+        except RuntimeError as error:
+            settings[OPENVINO] = f"did not run: {' '.join(str(error).split())[-200:]}"
+        candidates.clear()
+
+        expected = engines[ONNX_RUNTIME]()
+        errors = {name: max(map(relative_error, run(), expected)) for name, run in engines.items()}
+        return Speed(median_seconds(engines, rounds), errors, settings)
+
+
+def _fastest(candidates: Mapping[str, Engine], rounds: int) -> tuple[str, Engine]:
+    """A heat of its own, whose lucky samples do not enter the final figures."""
+    seconds = median_seconds(candidates, max(1, rounds // 5))
+    best = min(seconds, key=seconds.__getitem__)
+    return best, candidates[best]

@@ -1,0 +1,52 @@
+"""Real models against ONNX Runtime: tensor by tensor, and as whole pipelines."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from benchmarks.accuracy import box_map, package_box_map
+from benchmarks.plain_pipeline import PlainYolov8, PlainYolox
+from benchmarks.subjects import sample_inputs
+from compiler import compile_model
+from examples.export_resnet import export_resnet
+from sdk import load_model
+
+DETECTORS = {"yolox_nano": (255, PlainYolox), "yolov8n": (1, PlainYolov8)}
+
+
+def assert_matches_onnxruntime(package, source, white):
+    session = onnxruntime.InferenceSession(source)
+    for threads in (1, 2):
+        with load_model(package, threads=threads) as model:
+            inputs = sample_inputs(model.inputs, white)
+            (actual,) = model.run(inputs).values()
+        (expected,) = session.run(None, inputs)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+
+
+@pytest.fixture(scope="module", params=DETECTORS)
+def detector(request, corpus, tmp_path_factory):
+    source = corpus / "models" / f"{request.param}.onnx"
+    package = tmp_path_factory.mktemp(request.param) / "model.sight"
+    compile_model(source, package)
+    return package, source, *DETECTORS[request.param]
+
+
+def test_a_detector_gives_the_tensors_of_onnxruntime(detector):
+    package, source, white, _ = detector
+    assert_matches_onnxruntime(package, source, white)
+
+
+def test_box_map_is_that_of_a_plain_pipeline(detector, corpus):
+    package, source, _, plain_detector = detector
+    plain = box_map(plain_detector(source), corpus)
+    assert plain > 0.25, "the yardstick itself is broken"
+    assert package_box_map(package, corpus) == pytest.approx(plain, abs=0.01)
+
+
+@pytest.mark.full
+def test_resnet_50_gives_the_tensors_of_onnxruntime(tmp_path):
+    source, package = tmp_path / "resnet50.onnx", tmp_path / "resnet50.sight"
+    export_resnet("resnet50", source)
+    compile_model(source, package)
+    assert_matches_onnxruntime(package, source, white=1)

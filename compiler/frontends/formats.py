@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from compiler.errors import CompileError
 
@@ -42,7 +42,7 @@ def read_file(path: Path) -> bytes:
 
 def parse_onnx(data: bytes, name: str) -> onnx.ModelProto:
     try:
-        proto = onnx.ModelProto.FromString(data)
+        proto: onnx.ModelProto | None = onnx.ModelProto.FromString(data)
     except DecodeError:
         proto = None
     if proto is not None and proto.graph.output and (proto.opset_import or proto.ir_version < 3):

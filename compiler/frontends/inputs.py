@@ -65,7 +65,8 @@ def pin_inputs(
                 f"The input {value.name!r} is not a tensor of a stated type. Export the model "
                 "with plain tensors as its inputs."
             )
-        dims = list(given[value]) if value in given else _guess(value, symbols, metadata, say)
+        dims: _Dims | None
+        dims = [*given[value]] if value in given else _guess(value, symbols, metadata, say)
         sizes = [size for size in dims or () if size is not None]
         if dims is None or len(sizes) < len(dims):
             still_open[value] = dims
@@ -149,7 +150,7 @@ def _guess(
         return None
     for axis, dim in enumerate(value.shape):
         if isinstance(dim, ir.SymbolicDim) and dim.value in symbols:
-            dims[axis] = symbols[dim.value]
+            dims[axis] = symbols[str(dim.value)]
     picture, label = _picture_axes(dims), repr(value.name)
     # [?, ?, 3] is one picture, but [?, 4, 3] is as likely a batch.
     is_height = picture == (0, 1) and dims[1] is None

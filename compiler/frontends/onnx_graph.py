@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveUnusedOpsetsPass
 
 from compiler.errors import CompileError
+from compiler.frontends.external_data import read_external_tensor
 from compiler.frontends.inputs import find_name, list_names
 
 OLDEST_OPSET = 7
@@ -103,9 +104,9 @@ def prune(graph: ir.Graph, *, drop_inputs: bool) -> None:
             del graph.initializers[name]
     if drop_inputs:
         _set_values(graph.inputs, [v for v in graph.inputs if v.uses() or v.is_graph_output()])
-    for value in (*(value for node in graph for value in node.inputs), *graph.outputs):
-        if value and not (value.producer() or value.is_graph_input() or value.is_initializer()):
-            raise ValueError(f"nothing produces the tensor {value.name!r}")
+    for read in (*(value for node in graph for value in node.inputs), *graph.outputs):
+        if read and not (read.producer() or read.is_graph_input() or read.is_initializer()):
+            raise ValueError(f"nothing produces the tensor {read.name!r}")
 
 
 def inline_functions(model: ir.Model) -> None:
@@ -134,15 +135,16 @@ def name_nodes(graph: onnx.GraphProto) -> None:
         taken.add(name)
 
 
-def load_tensors(graph: ir.Graph, folder: Path | None) -> None:
+def load_tensors(graph: ir.Graph, model_path: Path | None) -> None:
     """Read every constant into memory, so that neither the parsed file nor others are kept."""
     for scope in (graph, *graph.subgraphs()):
         for value in scope.initializers.values():
             if value.const_value is not None:
-                value.const_value = _load(value.const_value, folder)
-                value.dtype, value.shape = value.const_value.dtype, value.const_value.shape
+                value.const_value = _load(value.const_value, model_path)
+                value.dtype = value.const_value.dtype
+                value.shape = ir.Shape(value.const_value.shape.numpy())
     for node, item in _tensor_attributes(graph):
-        node.attributes[item.name] = ir.AttrTensor(item.name, _load(item.as_tensor(), folder))
+        node.attributes[item.name] = ir.AttrTensor(item.name, _load(item.as_tensor(), model_path))
 
 
 def _tensor_attributes(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Attr]]:
@@ -152,39 +154,12 @@ def _tensor_attributes(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Attr]]:
                 yield node, item
 
 
-def _load(tensor: ir.TensorProtocol, folder: Path | None) -> ir.TensorProtocol:
+def _load(tensor: ir.TensorProtocol, model_path: Path | None) -> ir.TensorProtocol:
     if tensor.dtype == ir.DataType.STRING:
         return tensor
-    if not isinstance(tensor, ir.ExternalTensor):
-        return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
-    location = repr(str(tensor.location))
-    if folder is None:
-        raise CompileError(
-            f"The model keeps its weights in the external file {location}. Pass the model's "
-            "path, so that the file can be found beside it."
-        )
-    relative = Path(tensor.location)
-    if relative.is_absolute() or ".." in relative.parts:
-        raise CompileError(
-            f"The model's external data {location} lies outside its folder. Save the model again "
-            "with the data beside it."
-        )
-    path = folder / relative
-    if not path.is_file():
-        raise CompileError(
-            f"The model keeps its weights in the external file {location}, which is missing from "
-            f"{str(folder)!r}. Copy it there, under that name."
-        )
-    if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-        raise CompileError(
-            f"The model's external data {location} is truncated or a Git LFS pointer. Download "
-            "or export it again."
-        )
-    with path.open("rb") as file:
-        file.seek(tensor.offset or 0)
-        raw = file.read(tensor.nbytes)
-    proto = onnx.TensorProto(data_type=int(tensor.dtype), dims=tensor.shape.numpy(), raw_data=raw)
-    return ir.Tensor(onnx.numpy_helper.to_array(proto), tensor.dtype, name=tensor.name)
+    if isinstance(tensor, ir.ExternalTensor):
+        return read_external_tensor(tensor, model_path)
+    return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
 
 
 def computes_in_half_precision(graph: ir.Graph) -> bool:

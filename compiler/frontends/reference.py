@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from numpy.typing import NDArray
 
 from compiler.errors import CompileError
+from compiler.frontends.external_data import find_external_file
 from compiler.frontends.onnx_graph import forget_annotations, name_nodes
 from sdk.text import printable
 
@@ -19,9 +21,9 @@ _FATAL_ONLY = 4
 class OnnxReference:
     """Runs the part of the source graph that leads to the tensors asked for, unoptimised."""
 
-    def __init__(self, data: bytes, folder: Path | None) -> None:
+    def __init__(self, data: bytes, path: Path | None) -> None:
         self._data = data
-        self._folder = folder
+        self._path = path
         self._names: tuple[str, ...] = ()
         self._session: Any = None
 
@@ -56,11 +58,16 @@ class OnnxReference:
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if self._folder is not None:
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", str(self._folder)
-            )
         proto = _extract(self._data, names)
+        files = self._map_external_files(proto)
+        if files:
+            options.add_external_initializers_from_files_in_memory(
+                list(files), list(files.values()), [len(data) for data in files.values()]
+            )
+        if self._path is not None:
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", str(self._path.parent)
+            )
         while True:
             try:
                 return onnxruntime.InferenceSession(
@@ -72,6 +79,20 @@ class OnnxReference:
             except Exception as error:
                 if not _lower_versions(proto, str(error)):
                     raise
+
+    def _map_external_files(self, proto: onnx.ModelProto) -> dict[str, NDArray[np.uint8]]:
+        """Given a model as bytes, ONNX Runtime cannot tell where a link to its data may lead."""
+        locations = {
+            entry.value
+            for tensor in proto.graph.initializer
+            if tensor.data_location == onnx.TensorProto.EXTERNAL
+            for entry in tensor.external_data
+            if entry.key == "location"
+        }
+        return {
+            location: np.memmap(find_external_file(self._path, location), np.uint8, "r")
+            for location in locations
+        }
 
 
 def _lower_versions(proto: onnx.ModelProto, complaint: str) -> bool:
@@ -103,7 +124,7 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
 
 def _extract(data: bytes, names: Sequence[str]) -> onnx.ModelProto:
     """Nodes behind the wanted tensors go: they may be why the user cut the graph."""
-    proto = onnx.ModelProto.FromString(data)
+    proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
     graph = proto.graph
     producers = {name: node for node in graph.node for name in node.output if name}
     needed, pending = set(), list(names)

@@ -48,7 +48,7 @@ def load_source(
     say: Callable[[str], None] = lambda _: None,
 ) -> Source:
     """Read a model, cut it at `outputs` and pin its inputs. `say` hears what was assumed."""
-    name, data, folder = _read(source)
+    name, data, path = _read(source)
     proto = parse_onnx(data, name)
     metadata = {str(entry.key): str(entry.value) for entry in proto.metadata_props}
     metadata["producer_name"] = str(proto.producer_name)
@@ -63,7 +63,7 @@ def load_source(
         tensor_names = frozenset(value.name for value in values if value.name)
         onnx_graph.inline_functions(model)
         pin_inputs(graph.inputs, given, metadata, say)
-        onnx_graph.load_tensors(graph, folder)
+        onnx_graph.load_tensors(graph, path)
     except SightpackError:
         raise
     except Exception as error:
@@ -81,19 +81,19 @@ def load_source(
         half_precision=onnx_graph.computes_in_half_precision(graph),
         tensor_names=tensor_names,
         _output_names=tuple(str(value.name) for value in graph.outputs),
-        _reference=OnnxReference(data, folder),
+        _reference=OnnxReference(data, path),
     )
 
 
 def _read(source: ModelSource) -> tuple[str, bytes, Path | None]:
-    """The model's name, its bytes, and the folder of its external data."""
+    """The model's name, its bytes, and its path if it has one."""
     if isinstance(source, onnx.ModelProto):
         return "model.onnx", source.SerializeToString(), None
     if isinstance(source, bytes | bytearray | memoryview):
         return "model.onnx", bytes(source), None
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        return path.name, read_file(path), path.absolute().parent
+        return path.name, read_file(path), path.absolute()
     raise CompileError(
         f"Cannot compile a {type(source).__name__}. Only ONNX compiles today: pass the path of an "
         "ONNX file, its bytes or an onnx.ModelProto (torch.onnx.export writes one from PyTorch)."

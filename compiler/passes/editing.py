@@ -69,7 +69,7 @@ class Builder:
     def constant(self, array: Array) -> ir.Value:
         name = fresh_name(self.graph, self._anchor.name)
         tensor = ir.tensor(np.asarray(array, order="C"), name=name)
-        value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(name, tensor.dtype, np.shape(array), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

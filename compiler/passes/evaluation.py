@@ -86,13 +86,15 @@ def _expands_too_far(node: ir.Node, arrays: list[Array]) -> bool:
     if node.op_type not in _EXPANDING or not is_static(result):
         return False
     limit = max(LARGEST_EXPANSION, *(array.size for array in arrays))
-    return math.prod(shape_of(result)) > limit and not _becomes_weights(result)
+    return math.prod(shape_of(result)) > limit and not _must_be_constant(result)
 
 
-def _becomes_weights(value: ir.Value) -> bool:
+def _must_be_constant(value: ir.Value) -> bool:
+    """Whether the value ends up as weights, or in an operator that has no kernel."""
     return any(
         (index > 0 and kind(user) in CONVOLUTIONS | {"Gemm", "MatMul"})
-        or (kind(user) in _RESHAPES | {"Transpose"} and _becomes_weights(user.outputs[0]))
+        or kind(user) in FOLDED - {"Shape", "Size"}
+        or (kind(user) in _RESHAPES | {"Transpose", "Cast"} and _must_be_constant(user.outputs[0]))
         for user, index in value.uses()
     )
 

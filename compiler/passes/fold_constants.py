@@ -21,7 +21,7 @@ def fold_constants(model: ir.Model) -> None:
 def _type_from_tensor(value: ir.Value) -> None:
     if value.const_value is not None:
         value.type = ir.TensorType(value.const_value.dtype)
-        value.shape = value.const_value.shape
+        value.shape = ir.Shape(value.const_value.shape.numpy())
 
 
 def _fold(graph: ir.Graph, node: ir.Node) -> None:

@@ -1,4 +1,4 @@
-"""Fold constant per-channel arithmetic, batch normalisation included, into the weights before it."""
+"""Fold constant per-channel arithmetic, such as batch normalisation, into the weights before it."""
 
 from dataclasses import dataclass
 

@@ -56,7 +56,9 @@ def window_of(node: ir.Node) -> Window:
             output.append(full - sum(pads[axis::count]))
             continue
         if auto_pad.startswith("SAME"):
-            total = (math.ceil(size / stride) - 1) * stride + reach - size
+            # ONNX Runtime leaves a pool's dilation out of this.
+            covered = kernel[axis] if is_pool else reach
+            total = (math.ceil(size / stride) - 1) * stride + covered - size
             pads[axis::count] = _share(max(total, 0), auto_pad)
         room = size + sum(pads[axis::count]) - reach
         steps = room // stride
@@ -98,7 +100,7 @@ def slice_ranges(node: ir.Node) -> list[range] | None:
 
 @dataclass(frozen=True)
 class Resampling:
-    """A Resize's output shape, and its scale along every axis where a scale sets the size."""
+    """A Resize's output shape, and its scale along every axis unless the sizes imply it."""
 
     output: list[int]
     scales: list[float] | None
@@ -125,5 +127,6 @@ def resampling_of(node: ir.Node) -> Resampling | None:
     ratios = np.array(sizes, np.float32) / np.array([shape[axis] for axis in axes], np.float32)
     ratio = ratios.min() if policy == "not_larger" else ratios.max()
     for axis in axes:
+        scales[axis] = float(ratio)
         output[axis] = math.floor(float(ratio * np.float32(shape[axis])) + 0.5)
-    return Resampling(output, None)
+    return Resampling(output, scales)

@@ -35,6 +35,10 @@ def infer_outputs(node: ir.Node) -> None:
         return
     if any(value.type is None for value in operands(node)):
         return
+    if node.op_type in ("BatchNormalization", "GroupNormalization"):
+        # ONNX's newest inference refuses the parameter shapes of their older forms.
+        node.outputs[0].type, node.outputs[0].shape = operand(node, 0).type, operand(node, 0).shape
+        return
     static = all(is_static(value) for value in operands(node))
     try:
         _infer_with_onnx(node)
@@ -90,7 +94,8 @@ def _correct_shape(node: ir.Node) -> None:
     elif node.op_type == "Slice" and (ranges := slice_ranges(node)) is not None:
         result.shape = ir.Shape([len(indices) for indices in ranges])
     elif node.op_type == "Reshape" and is_static(result):
-        if math.prod(shape_of(result)) != math.prod(shape_of(operand(node, 0))):
+        count = math.prod(shape_of(operand(node, 0)))
+        if math.prod(shape_of(result)) != count:
             raise ValueError(f"the elements do not fill the shape {result.shape}")
 
 

@@ -117,6 +117,11 @@ def _resize(build: Builder, node: ir.Node) -> ir.Value | None:
     resampling, source = resampling_of(node), operand(node, 0)
     if resampling is None:
         return None
+    scales = None if resampling.scales is None else np.array(resampling.scales, np.float32)
+    if scales is not None:
+        sizes = (scales * np.array(shape_of(source), np.float32)).astype(np.int64)
+        if sizes.tolist() != resampling.output:
+            return None  # keep_aspect_ratio_policy rounded a size up, which no scale can say
     region = None
     if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
         given, rank = constant(optional_operand(node, 1)), rank_of(source)
@@ -128,10 +133,9 @@ def _resize(build: Builder, node: ir.Node) -> ir.Value | None:
     elif tuple(resampling.output) == shape_of(source):
         return source  # as ONNX Runtime does, whatever the scales are
     set_attributes(node, axes=None, keep_aspect_ratio_policy=None)
-    if resampling.scales is None:
+    if scales is None:
         build.set_inputs(source, region, None, resampling.output)
         return None
-    scales = np.array(resampling.scales, np.float32)
     build.set_inputs(source, region, scales)
     if node.meta.pop("legacy", False) and (scales < 1).any():
         # Before opset 11, the nearest pixel was rounded up along the axes that shrink.

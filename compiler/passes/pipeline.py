@@ -17,6 +17,7 @@ from compiler.passes.fold_pads import fold_pads
 from compiler.passes.fold_scales import fold_scales
 from compiler.passes.make_explicit import make_explicit
 from compiler.passes.merge_duplicates import merge_duplicates
+from compiler.passes.merge_groups import merge_groups
 from compiler.passes.merge_views import merge_views
 from compiler.passes.operators import CORE
 from compiler.passes.remove_dead_nodes import remove_dead_nodes
@@ -42,9 +43,10 @@ PASSES: list[Callable[[ir.Model], None]] = [
     sink_transposes,
     merge_views,
     merge_duplicates,
+    fold_pads,
+    merge_groups,
     fold_scales,
     fold_focus,
-    fold_pads,
     merge_duplicates,
 ]
 

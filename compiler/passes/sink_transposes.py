@@ -12,12 +12,13 @@ import onnx_ir as ir
 from compiler.passes.editing import Builder, resolved_nodes
 from compiler.passes.geometry import slice_ranges
 from compiler.passes.merge_views import keeps_order
-from compiler.passes.operators import ELEMENTWISE, REDUCTIONS
+from compiler.passes.operators import CONVOLUTIONS, ELEMENTWISE, REDUCTIONS
 from compiler.passes.values import (
     attribute,
     attributes,
     constant,
     integers,
+    is_resolved,
     kind,
     operand,
     operands,
@@ -32,15 +33,48 @@ _Sink = Callable[[Builder, ir.Node, list[int]], ir.Value | None]
 
 
 def sink_transposes(model: ir.Model) -> None:
+    seeds = [_transpose_at_input(model.graph, value) for value in model.graph.inputs]
     for build, node in resolved_nodes(model.graph):
         sink = _SINKS.get(kind(node))
-        if sink is None:
+        if sink is None or node in seeds:
             continue
         data = operands(node) if sink in (_elementwise, _concat) else [operand(node, 0)]
         perm = _permutation_to_sink(node, data)
         result = None if perm is None else sink(build, node, perm)
         if result is not None:
             build.replace([result])
+
+
+def _transpose_at_input(graph: ir.Graph, value: ir.Value) -> ir.Node | None:
+    """Put a Transpose and its inverse at a channels-last input, and return the inverse.
+
+    As it sinks, the work before the first convolution changes layout too.
+    """
+    perm = _permutation_before_convolution(value)
+    if perm is None:
+        return None
+    uses, build = list(value.uses()), Builder(graph, graph[0])
+    restored = build.op("Transpose", build.transpose(value, perm), perm=_inverse(perm))
+    for user, index in uses:
+        user.replace_input_with(index, restored)
+    return restored.producer()
+
+
+def _permutation_before_convolution(start: ir.Value) -> list[int] | None:
+    pending, seen = list(start.consumers()), set()
+    while pending:
+        node = pending.pop()
+        if node in seen or kind(node) not in _SINKS or not is_resolved(node):
+            continue
+        seen.add(node)
+        result, perm = node.outputs[0], _permutation(node)
+        if rank_of(result) != rank_of(start):
+            continue
+        if perm is None:
+            pending += result.consumers()
+        elif any(kind(user) in CONVOLUTIONS for user in result.consumers()):
+            return None if perm == sorted(perm) else perm
+    return None
 
 
 def _inverse(perm: Sequence[int]) -> list[int]:

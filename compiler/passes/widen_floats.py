@@ -1,4 +1,4 @@
-"""Compute in float32 where the source uses 16-bit floats, keeping the inputs' and outputs' types."""
+"""Compute in float32 where the source uses 16-bit floats, casting at the inputs and outputs."""
 
 import numpy as np
 import onnx_ir as ir

@@ -1,0 +1,68 @@
+"""Merge convolutions of consecutive channel slices into one grouped convolution.
+
+Converters from frameworks without grouped convolution write one Conv for each group.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from compiler.passes.editing import Builder, apply_rules
+from compiler.passes.geometry import slice_ranges
+from compiler.passes.values import (
+    attribute,
+    attributes,
+    constant,
+    has_one_use,
+    operand,
+    operands,
+    optional_operand,
+    producer,
+    shape_of,
+)
+
+
+def merge_groups(model: ir.Model) -> None:
+    apply_rules(model.graph, {"Concat": _merge})
+
+
+def _merge(build: Builder, node: ir.Node) -> ir.Value | None:
+    parts = operands(node)
+    groups = [conv for part in parts if has_one_use(part) and (conv := producer(part, "Conv"))]
+    if attribute(node, "axis") != 1 or len(groups) < len(parts):
+        return None
+    source = _common_source(groups)
+    if source is None:
+        return None
+    first, weights, biases = groups[0], [], []
+    for conv in groups:
+        kernel, given = constant(operand(conv, 1)), optional_operand(conv, 2)
+        if kernel is None or kernel.shape != shape_of(operand(first, 1)):
+            return None
+        bias = np.zeros(len(kernel), kernel.dtype) if given is None else constant(given)
+        if bias is None or _geometry(conv) != _geometry(first):
+            return None
+        weights.append(kernel)
+        biases.append(bias)
+    settings = attributes(first) | {"group": attribute(first, "group") * len(groups)}
+    return build.op("Conv", source, np.concatenate(weights), np.concatenate(biases), **settings)
+
+
+def _geometry(conv: ir.Node) -> list[object]:
+    lists = [list(attribute(conv, name)) for name in ("strides", "dilations", "pads")]
+    return [*lists, attribute(conv, "group")]
+
+
+def _common_source(groups: list[ir.Node]) -> ir.Value | None:
+    """The tensor whose channels the convolutions share out evenly and in order."""
+    source = None
+    for index, conv in enumerate(groups):
+        cut = producer(operand(conv, 0), "Slice")
+        if cut is None or source not in (None, operand(cut, 0)):
+            return None
+        source = operand(cut, 0)
+        expected = [range(size) for size in shape_of(source)]
+        width, spare = divmod(len(expected[1]), len(groups))
+        expected[1] = range(index * width, (index + 1) * width)
+        if spare or slice_ranges(cut) != expected:
+            return None
+    return source

@@ -1,0 +1,112 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from compiler.errors import CompileError
+from compiler.frontends import load_source
+from compiler.passes import CORE, FOLDED, REWRITTEN, pipeline, simplify
+from tests.compiler.operators.cases import CASES, random_graph
+from tests.compiler.passes.checks import operators, simplified, simplified_model, simplify_only
+from tests.support.graphs import Graph, mismatches, run_onnxruntime
+
+CLASSIC_NETWORKS = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
+
+
+@pytest.mark.parametrize("kind", CASES)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2, 3))])
+def test_random_graphs_reach_the_core_and_keep_their_answers(kind, seed):
+    simplified(random_graph(kind, seed, results=25))
+
+
+def test_random_graphs_cover_every_operator_that_is_promised():
+    drawn = {node.op_type for kind in CASES for node in random_graph(kind, 0, 60).nodes}
+    assert (CORE | REWRITTEN) - drawn == {"Upsample", "ConstantOfShape"}  # tested by name
+
+
+def test_the_operator_sets_do_not_overlap_and_name_real_operators():
+    names = [*CORE, *REWRITTEN, *FOLDED]
+    assert len(set(names)) == len(names)
+    assert all(onnx.defs.has(name) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "peak", "convolutions"),
+    [
+        ("yolox_nano", (1, 3, 416, 416), 255, 113),
+        ("yolov8n", (1, 320, 320, 3), 1, 64),
+        ("yolo11n-seg", (1, 320, 320, 3), 1, 100),
+    ],
+)
+def test_real_detectors_reach_the_core(corpus, name, shape, peak, convolutions):
+    model = onnx.load(corpus / "models" / f"{name}.onnx")
+    picture = np.random.default_rng(0).uniform(0, peak, shape).astype(np.float32)
+    found = operators(simplified_model(model, {model.graph.input[0].name: picture}, 1e-4))
+    assert found.count("Conv") == convolutions
+    assert "Pad" not in found
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("path", CLASSIC_NETWORKS, ids=lambda path: path.stem)
+def test_classic_networks_reach_the_core(path):
+    source = load_source(path)
+    simplify(source.model)
+    assert set(operators(source.model.graph)) <= CORE
+
+
+def test_dynamic_graphs_keep_their_answers_whatever_is_left_of_them(corpus):
+    paths = sorted((corpus / "graphs").glob("*.onnx"))
+    assert paths
+    for path in paths:
+        feeds = dict(np.load(path.with_suffix(".npz")))
+        source = load_source(path, {name: array.shape for name, array in feeds.items()})
+        simplify(source.model)
+        proto = ir.to_proto(source.model)
+        assert not mismatches(proto, run_onnxruntime(proto, feeds), source.run_reference(feeds))
+
+
+def test_unknown_operators_and_all_that_follows_them_stay():
+    g = Graph()
+    x = g.input(1, 2, 4, 4)
+    custom = g.op("Mystery", g.Flatten(x), domain="org.example")
+    tail = g.Gemm(g.Flatten(g.Transpose(custom)), g.weights(3, 3))
+    g.output(g.Softmax(tail), g.Squeeze(g.NonZero(x)))
+    assert operators(simplify_only(g)) == [
+        *("Reshape", "Mystery", "Transpose", "Flatten", "Gemm", "Softmax", "NonZero", "Squeeze")
+    ]
+
+
+def test_outputs_keep_their_names_when_they_are_inputs_constants_or_each_other():
+    g = Graph()
+    x = g.input(2, 3)
+    y = g.Relu(x)
+    g.output(g.Identity(x), g.Identity(y), y, g.Relu(x), g.Shape(y), x, g.weights(2))
+    assert [value.name for value in simplified(g).outputs] == g.outputs
+
+
+def test_new_nodes_are_named_after_the_node_they_come_from():
+    g = Graph()
+    g.output(g.Gemm(g.input(2, 3), g.weights(3, 4), g.weights(4), name="head/fc"))
+    assert all(node.name.startswith("head/fc") for node in simplified(g))
+
+
+def test_new_names_avoid_those_of_the_source():
+    g = Graph()
+    x = g.input(2, 3)
+    for number in range(1, 30):
+        x = g.Tanh(x, name=f"fc#{number}")
+    g.output(g.Gemm(x, g.weights(3, 3), g.weights(3), name="fc"))
+    assert operators(simplified(g))[-2:] == ["MatMul", "Add"]
+
+
+def test_a_failure_names_the_pass_and_chains_the_cause(monkeypatch):
+    def lose_count(model):
+        raise KeyError("seven")
+
+    monkeypatch.setattr(pipeline, "PASSES", [lose_count])
+    g = Graph()
+    with pytest.raises(CompileError, match=r"lose_count failed.*seven") as caught:
+        simplify_only(g.output(g.Relu(g.input(1))))
+    assert isinstance(caught.value.__cause__, KeyError)

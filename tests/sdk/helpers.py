@@ -84,5 +84,5 @@ def run_script(script, *arguments):
         text=True,
         timeout=300,
     )
-    assert (finished.returncode, finished.stderr) == (0, "")
+    assert (finished.returncode, finished.stderr) == (0, ""), finished.stderr
     return finished.stdout.strip()

@@ -1,0 +1,23 @@
+"""Packages of every format version must keep opening. Never rebuild one to make this pass."""
+
+import pytest
+
+from sdk import load_model
+from sdk.cli import main
+from sdk.package import Package
+from sdk.versions import FORMAT_VERSION
+from tests.sdk.helpers import STORED_PACKAGES
+from tests.sdk.models import squares
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_package_opens_passes_its_check_and_predicts(version):
+    path = STORED_PACKAGES / f"format-{version}.sight"
+    with Package(path) as package:
+        assert package.manifest.format_version == version
+        assert [variant.target for variant in package.manifest.variants] == ["x86-64-v2", "aarch64"]
+    assert main(["check", str(path)]) == 0
+    picture, labels, boxes = squares()
+    with load_model(path) as model:
+        result = model.predict(picture)
+    assert (result.labels, result.boxes.tolist()) == (labels, boxes)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,9 @@ from compiler.frontends.onnx_graph import forget_annotations, name_nodes
 from sdk.text import printable
 
 _FATAL_ONLY = 4
+_FORCED = "/forced"  # ends the name of the input that stands in for a tensor
+
+_Tensors = Mapping[str, NDArray[Any]]
 
 
 class OnnxReference:
@@ -24,19 +27,21 @@ class OnnxReference:
     def __init__(self, data: bytes, path: Path | None) -> None:
         self._data = data
         self._path = path
-        self._names: tuple[str, ...] = ()
+        self._request: object = None
         self._session: Any = None
 
     def run(
-        self, feeds: Mapping[str, NDArray[Any]], names: Sequence[str]
+        self, feeds: _Tensors, names: Sequence[str], forced: _Tensors
     ) -> dict[str, NDArray[Any]]:
         wanted = tuple(dict.fromkeys(names))
         if not wanted:
             return {}
         try:
-            if wanted != self._names:
-                self._names, self._session = (), None  # free one session before making the next
-                self._names, self._session = wanted, self._open(wanted)
+            request = wanted, {name: array.dtype for name, array in forced.items()}
+            if request != self._request:
+                self._request = self._session = None  # free one session before making the next
+                self._request, self._session = request, self._open(wanted, forced)
+            feeds = {**feeds, **{name + _FORCED: array for name, array in forced.items()}}
             needed = {item.name: feeds[item.name] for item in self._session.get_inputs()}
             return dict(zip(wanted, self._session.run(wanted, needed), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no other base
@@ -46,7 +51,7 @@ class OnnxReference:
                 "it unchecked."
             ) from error
 
-    def _open(self, names: Sequence[str]) -> Any:
+    def _open(self, names: Sequence[str], forced: _Tensors) -> Any:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
@@ -58,7 +63,7 @@ class OnnxReference:
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        proto = _extract(self._data, names)
+        proto = _extract(self._data, names, forced)
         files = self._map_external_files(proto)
         if files:
             options.add_external_initializers_from_files_in_memory(
@@ -122,10 +127,22 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
                 yield from _reads(inner)
 
 
-def _extract(data: bytes, names: Sequence[str]) -> onnx.ModelProto:
+def _redirect(graph: onnx.GraphProto, names: Collection[str]) -> None:
+    for node in graph.node:
+        node.input[:] = [name + _FORCED if name in names else name for name in node.input]
+        for item in node.attribute:
+            for inner in (item.g, *item.graphs):
+                _redirect(inner, names)
+
+
+def _extract(data: bytes, names: Sequence[str], forced: _Tensors) -> onnx.ModelProto:
     """Nodes behind the wanted tensors go: they may be why the user cut the graph."""
     proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
     graph = proto.graph
+    _redirect(graph, forced)
+    for name, array in forced.items():
+        dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        graph.input.append(onnx.helper.make_tensor_value_info(name + _FORCED, dtype, None))
     producers = {name: node for node in graph.node for name in node.output if name}
     needed, pending = set(), list(names)
     while pending:

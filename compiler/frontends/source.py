@@ -35,10 +35,18 @@ class Source:
     _reference: OnnxReference
 
     def run_reference(
-        self, feeds: Mapping[str, NDArray[Any]], names: Sequence[str] | None = None
+        self,
+        feeds: Mapping[str, NDArray[Any]],
+        names: Sequence[str] | None = None,
+        forced: Mapping[str, NDArray[Any]] | None = None,
     ) -> dict[str, NDArray[Any]]:
-        """These tensors, by default the outputs, as the unchanged source computes them."""
-        return self._reference.run(feeds, self._output_names if names is None else names)
+        """These tensors, by default the outputs, as the unchanged source computes them.
+
+        Nodes that read a tensor in `forced` read the given array instead. Asking for that tensor
+        still returns what its own node computes.
+        """
+        wanted = self._output_names if names is None else names
+        return self._reference.run(feeds, wanted, forced or {})
 
 
 def load_source(

@@ -1,4 +1,4 @@
-"""Merge chains of Reshapes, Transposes and Slices, and drop operators that change nothing."""
+"""Merge chains of Reshapes, Transposes and Slices, rejoin slices, and drop what changes nothing."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from compiler.passes.editing import Builder, Rule, apply_rules
 from compiler.passes.geometry import slice_ranges
-from compiler.passes.values import attribute, operand, producer, shape_of
+from compiler.passes.values import attribute, operand, operands, producer, shape_of
 
 
 def merge_views(model: ir.Model) -> None:
@@ -45,6 +45,31 @@ def _slice(build: Builder, node: ir.Node) -> ir.Value | None:
     return build.slice(operand(earlier, 0), ranges)
 
 
+def _concat(build: Builder, node: ir.Node) -> ir.Value | None:
+    axis, parts = attribute(node, "axis"), operands(node)[:1]
+    for part in operands(node)[1:]:
+        joined = _rejoin(build, parts[-1], part, axis)
+        parts[-1:] = [parts[-1], part] if joined is None else [joined]
+    build.set_inputs(*parts)
+    return _drop_if_alone(build, node)
+
+
+def _rejoin(build: Builder, first: ir.Value, second: ir.Value, axis: int) -> ir.Value | None:
+    """One view for two slices of a tensor, where the second goes on from the first."""
+    left, right = producer(first, "Slice"), producer(second, "Slice")
+    if left is None or right is None or operand(left, 0) is not operand(right, 0):
+        return None
+    before, after = slice_ranges(left), slice_ranges(right)
+    if before is None or after is None:
+        return None
+    start, step, count = before[axis].start, before[axis].step, len(before[axis])
+    whole = range(start, start + (count + len(after[axis])) * step, step)
+    before[axis] = whole[count:]
+    if before != after:
+        return None
+    return build.slice(operand(left, 0), dict(enumerate(before)) | {axis: whole})
+
+
 def _drop_if_unchanged(_: Builder, node: ir.Node) -> ir.Value | None:
     source, result = operand(node, 0), node.outputs[0]
     return source if (source.dtype, source.shape) == (result.dtype, result.shape) else None
@@ -58,6 +83,7 @@ _RULES: dict[str, Rule] = {
     "Reshape": _reshape,
     "Transpose": _transpose,
     "Slice": _slice,
+    "Concat": _concat,
     **dict.fromkeys(("Identity", "Cast", "Expand"), _drop_if_unchanged),
-    **dict.fromkeys(("Concat", "Min", "Max"), _drop_if_alone),
+    **dict.fromkeys(("Min", "Max"), _drop_if_alone),
 }

@@ -11,7 +11,7 @@ ELEMENTWISE = _names(
     """Add Sub Mul Div Pow Mod Neg Abs Sqrt Reciprocal Exp Log Erf Sin Cos Tanh Sigmoid Relu
     LeakyRelu PRelu Elu Selu Celu Clip HardSigmoid HardSwish Softplus Softsign Mish Gelu
     ThresholdedRelu Floor Ceil Round Sign Min Max Where Equal Less LessOrEqual Greater
-    GreaterOrEqual And Or Xor Not IsNaN Cast Identity"""
+    GreaterOrEqual And Or Xor Not IsNaN IsInf Cast Identity"""
 )
 REDUCTIONS = _names("ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd")
 COMPOSITE_REDUCTIONS = _names("ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp")
@@ -30,6 +30,6 @@ CORE = (
 # Accepted only where the result is known at compile time.
 FOLDED = _names(
     """Constant Shape Size Range If NonZero ScatterND ScatterElements GatherND GatherElements
-    Trilu CumSum OneHot EyeLike TopK Compress IsInf Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh
+    Trilu CumSum OneHot EyeLike TopK Compress Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh
     BitShift BitwiseAnd BitwiseOr BitwiseXor BitwiseNot"""
 )

@@ -19,6 +19,16 @@ def test_any_tensor_of_the_source_can_be_asked_for_after_the_passes_removed_it()
     np.testing.assert_array_equal(source.run_reference(g.feeds)[g.outputs[0]], 2 * g.feeds[x] + 1)
 
 
+def test_a_forced_tensor_changes_its_readers_but_not_itself():
+    g = Graph()
+    inner = g.Neg(g.feed(np.float32([1, 2])))
+    outer = g.Mul(inner, 3.0)
+    source = load_source(g.output(outer).model())
+    answers = source.run_reference(g.feeds, [inner, outer], {inner: np.float32([5, 6])})
+    assert [array.tolist() for array in answers.values()] == [[-1, -2], [15, 18]]
+    assert source.run_reference(g.feeds, [inner, outer])[outer].tolist() == [-3, -6]
+
+
 def test_quantized_weights_are_multiplied_in_floats():
     g = Graph()
     stored = g.rng.integers(-99, 99, (64, 32)).astype(np.int8)

@@ -64,6 +64,7 @@ def saturating_activations(g):
         *bounded,
         *(g.Tanh(g.op(name, x)) for name in growing),
         *(g.Sub(g.Round(halves), halves), g.Softmax(masked), g.IsNaN(holes)),
+        *(g.IsInf(holes), g.IsInf(holes, detect_negative=0)),
     ]
 
 

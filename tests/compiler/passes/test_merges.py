@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from onnx import TensorProto
@@ -30,6 +32,28 @@ def test_a_transpose_of_unit_axes_is_a_reshape():
     g = Graph()
     g.output(g.Flatten(g.Transpose(g.input(2, 5, 1, 1), perm=[0, 2, 3, 1])))
     assert operators(simplified(g)) == ["Reshape"]
+
+
+def test_adjacent_slices_are_concatenated_as_the_tensor_they_came_from():
+    g = Graph()
+    x = g.input(1, 6, 4)
+    parts = g.Split(x, [1, 2, 3], axis=1, outputs=3)
+    graph = simplified(g.output(g.Concat(*parts, g.Relu(parts[2]), axis=1)))
+    assert operators(graph) == ["Slice", "Relu", "Concat"]
+    assert graph[2].inputs[0].name == x
+
+
+def test_any_two_slices_concatenate_to_the_same_numbers():
+    g = Graph()
+    x = g.input(4, 6)
+    spans = [(0, 2, 1), (2, 4, 1), (0, 3, 2), (4, 6, 2), (5, 3, -1), (3, 1, -1), (2, 3, 1)]
+    for *pair, row in itertools.product(spans, spans, (0, 1)):
+        parts = [
+            g.Slice(x, [top, start], [top + 2, end], [0, 1], [1, step])
+            for top, (start, end, step) in zip((0, row), pair)
+        ]
+        g.output(g.Concat(*parts, axis=1))
+    assert 80 < operators(simplified(g)).count("Concat") < len(g.outputs)
 
 
 def test_equal_work_is_done_once():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -18,13 +19,12 @@ from compiler.passes import simplify
 from compiler.progress import Progress
 from compiler.recipes import choose_recipe
 from compiler.targets import host_target
-from pathlib import Path
 
 
 def describe_source(path: str) -> dict[str, Any]:
     with Progress(None).stage("Inspecting the model"):
         stored = import_model(parse_onnx(read_file(Path(path)), Path(path).name)).graph
-        description = {
+        description: dict[str, Any] = {
             "inputs": _tensors(value for value in stored.inputs if not value.is_initializer()),
             "outputs": _tensors(stored.outputs),
             "operators": dict(Counter(node.op_type for node in stored.all_nodes())),

@@ -10,11 +10,11 @@ from typing import Any
 
 from compiler.errors import CompileError
 from compiler.targets import Target, resolve_targets
+from sdk.folders import pictures_in
 from sdk.text import printable
 
 EXECUTORS = ("auto", "graph")
 PRECISIONS = ("fp32",)
-_PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".gif")
 
 
 @dataclass(frozen=True)
@@ -99,11 +99,7 @@ def _pictures(images: Any) -> list[Path]:
         path = _path(entry, "images")
         if not path.exists():
             raise CompileError(f"--images: {printable(str(path))} does not exist.")
-        found += sorted(filter(_is_picture, path.rglob("*"))) if path.is_dir() else [path]
+        found += pictures_in(path) if path.is_dir() else [path]
     if not found:
         raise CompileError("--images holds no pictures. Name a folder of JPEG or PNG files.")
     return found
-
-
-def _is_picture(path: Path) -> bool:
-    return path.suffix.lower() in _PICTURE_SUFFIXES and not path.name.startswith(".")

@@ -13,9 +13,18 @@ from typing import Any
 
 import numpy as np
 from tvm import tirx
+from tvm.ir import TensorLoad
 
 from compiler.dims import Dim, estimate
-from compiler.kernels.expressions import Expr, Index, as_index, dtype_of, minimum
+from compiler.kernels.expressions import (
+    Expr,
+    Index,
+    as_index,
+    cast,
+    dtype_of,
+    element_type,
+    minimum,
+)
 from compiler.kernels.memory import Memory, Register, Tensor
 from compiler.targets import Target
 from compiler.views import Storage, View
@@ -23,6 +32,8 @@ from compiler.views import Storage, View
 # Below this many element operations, waking other threads costs more than it saves.
 _PARALLEL_WORK = 16_384
 _STACK_BYTES = 384 * 1024
+# Index arithmetic, of which TVM may prove signs and alignments.
+_TRANSPARENT = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.Var)
 _ON_STACK = {"disable_lower_builtin": tirx.const(True, "bool")}
 
 
@@ -101,14 +112,27 @@ class KernelBuilder:
         """Computes a value once, here."""
         if isinstance(value, int | float):
             return value
+        if element_type(value) == "bool":
+            return cast(self.let(cast(value, "uint8")), "bool")
+        if not isinstance(value, _TRANSPARENT) or dtype_of(value) != "int64":
+            value = self._hidden(value)
         name = tirx.Var("value", value.ty)
         self.emit(tirx.Bind(name, value))
         return name
 
-    def register(self, initial: Expr) -> Register:
-        buffer = tirx.decl_buffer((1,), dtype_of(initial), "register", scope="local", layout=None)
+    def _hidden(self, value: Expr) -> Expr:
+        """TVM's analyzer inlines named values: that takes exponential time on a chain of them,
+        and fails on some vectors. It does not look into a register, and LLVM does.
+        """
+        loaded = value.value if isinstance(value, tirx.Broadcast) else value
+        return value if isinstance(loaded, TensorLoad) else self.register(value).get()
+
+    def register(self, initial: Expr | int) -> Register:
+        initial = as_index(initial)
+        dtype = dtype_of(initial).replace("bool", "uint8")
+        buffer = tirx.decl_buffer((1,), dtype, "register", scope="local", layout=None)
         self.emit(tirx.AllocBuffer(buffer, _ON_STACK))
-        register = Register(self.emit, buffer)
+        register = Register(self.emit, buffer, element_type(initial) == "bool")
         register.set(initial)
         return register
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from tvm import tirx
@@ -30,7 +30,7 @@ _EXP_LOWEST, _EXP_HIGHEST = -86.5, math.log(float(np.finfo(np.float32).max))
 _SIGMOID_RANGE = 60.0
 
 
-def _fit(function: object, start: float, stop: float, degree: int) -> list[float]:
+def _fit(function: Callable[[float], float], start: float, stop: float, degree: int) -> list[float]:
     """Coefficients, constant first, of the polynomial through a function's Chebyshev points."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (start, stop))
     return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef]
@@ -58,9 +58,8 @@ def exp(kernel: KernelBuilder, x: Expr) -> Expr:
 def sigmoid(kernel: KernelBuilder, x: Expr) -> Expr:
     if element_type(x) != "float32":
         return 1.0 / (1.0 + tirx.exp(-x))
-    bounded = at_most(kernel.let(at_least(x, -_SIGMOID_RANGE)), _SIGMOID_RANGE)
-    fraction, power = _split_exp(kernel, kernel.let(bounded), sign=-1)
-    return 1.0 / (fraction * power + 1.0)
+    fraction, power = _split_exp(kernel, kernel.let(at_most(x, _SIGMOID_RANGE)), sign=-1)
+    return select(x < -_SIGMOID_RANGE, 0.0, 1.0 / (fraction * power + 1.0))
 
 
 def tanh(kernel: KernelBuilder, x: Expr) -> Expr:

@@ -26,12 +26,16 @@ class Register:
 
     emit: Emit
     buffer: tirx.Buffer
+    # TVM stores a vector of bools as bits and loads it as bytes, so they are kept as uint8.
+    is_bool: bool
 
     def get(self) -> Expr:
-        return tirx.BufferLoad(self.buffer, [0])
+        value = tirx.BufferLoad(self.buffer, [0])
+        return cast(value, "bool") if self.is_bool else value
 
-    def set(self, value: Expr) -> None:
-        self.emit(tirx.BufferStore(self.buffer, value, [0]))
+    def set(self, value: Expr | int) -> None:
+        stored = cast(value, "uint8") if self.is_bool else as_index(value)
+        self.emit(tirx.BufferStore(self.buffer, stored, [0]))
 
 
 @dataclass(frozen=True)

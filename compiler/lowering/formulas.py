@@ -67,7 +67,7 @@ def _divide(site: Site, a: Expr, b: Expr) -> Expr:
 
 
 def _modulo(site: Site, a: Expr, b: Expr) -> Expr:
-    rest = site.let(tirx.fmod(a, b) if _is_float(a) else tirx.Mod(a, _safe_divisor(site, b)))
+    rest = site.let(tirx.Mod(a, b if _is_float(a) else _safe_divisor(site, b)))
     if attribute(site.node, "fmod", 0):
         return rest
     opposite = tirx.Or(tirx.And(rest < 0, b > 0), tirx.And(rest > 0, b < 0))
@@ -120,6 +120,12 @@ def _gelu(site: Site, x: Expr) -> Expr:
     return x * (functions.erf(site.kernel, site.let(x * math.sqrt(0.5))) * 0.5 + 0.5)
 
 
+def _equal(a: Expr, b: Expr) -> Expr:
+    if element_type(a) == "bool":  # TVM would compare bools as floats.
+        a, b = cast(a, "uint8"), cast(b, "uint8")
+    return tirx.EQ(a, b)
+
+
 def _sign(x: Expr) -> Expr:
     if element_type(x).startswith("uint"):
         return select(x > 0, 1, x)
@@ -145,7 +151,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "Cos": _plain(tirx.cos),
     "Div": _divide,
     "Elu": lambda site, x: _exponential_unit(site, x, site.number("alpha", 1.0)),
-    "Equal": _plain(tirx.EQ),
+    "Equal": _plain(_equal),
     "Erf": _transcendental(functions.erf),
     "Exp": _transcendental(functions.exp),
     "Floor": _plain(tirx.floor),
@@ -190,5 +196,5 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "Tanh": _transcendental(functions.tanh),
     "ThresholdedRelu": lambda site, x: select(x > site.number("alpha", 1.0), x, 0.0),
     "Where": _plain(select),
-    "Xor": _plain(tirx.NE),
+    "Xor": _plain(lambda a, b: tirx.Not(_equal(a, b))),
 }

@@ -40,8 +40,8 @@ def lower_graph(graph: ir.Graph, target: Target, fuse: bool = True) -> Program:
             except UnsupportedFormError as form:
                 found = [(group.nodes[0], f"{group.nodes[0].op_type} with {form}")]
             except Exception as error:
-                node = describe_node(group.nodes[0])
-                raise CompileError(f"Lowering {node} failed: {summarize(error)}") from error
+                named = describe_node(group.nodes[0])
+                raise CompileError(f"Lowering {named} failed: {summarize(error)}") from error
         for node, problem in found:
             problems[problem].append(node)
         # A placeholder lets the nodes behind a refused one be tried too.

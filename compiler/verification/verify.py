@@ -44,7 +44,8 @@ def verify(
 ) -> Verdict:
     """Raises VerificationError unless the build agrees with the source on every sample."""
     comparison = _Comparison(source, built)
-    errors, references = [], []
+    errors: list[float] = []
+    references: list[Reference] = []
     with built.start() as executor:
         for name, feeds in samples(executor, built.inputs, recipe, pictures, say):
             error, expected = comparison.check(name, feeds, executor.run(feeds))

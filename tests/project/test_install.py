@@ -149,7 +149,8 @@ def test_pip_on_python_3_9_installs_from_a_git_url(package, small_classifier, tm
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Snapshot"]):
         run("git", *settings, *step, cwd=repository)
     programs = new_environment("3.9", tmp_path)
-    requirement = f"sightpack[compile] @ git+{repository.as_uri()}"
+    # Older pips refuse a file URL without a host.
+    requirement = f"sightpack[compile] @ git+file://localhost{repository}"
     run(programs / "pip", "install", "--no-compile", requirement, cwd=tmp_path)
     # TVM has no wheel for 3.9, so there the extra adds nothing.
     assert installed_names(programs) == BASE_INSTALL

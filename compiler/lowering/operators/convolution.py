@@ -97,7 +97,7 @@ def _convolve(
 def launch_convolution(
     lowering: Lowering, source: View, weights: View, slides: tuple[Slide, Slide], epilogue: Epilogue
 ) -> None:
-    """Images are ``(*batch, ..., channels)``, weights ``(*batch, filters, channels, rows, columns)``.
+    """Weights are ``(*batch, filters, channels, rows, columns)``, images ``(*batch, ..., c)``.
 
     Further axes of the images are pixels, and for a pointwise window any number of them.
     """

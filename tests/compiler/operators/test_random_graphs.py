@@ -1,0 +1,27 @@
+"""Every supported operator, compiled and run, against ONNX Runtime."""
+
+import pytest
+
+from tests.compiler.operators.cases import CASES, random_graph
+from tests.compiler.operators.running import compile_and_run, require_target
+from tests.support.graphs import mismatches, run_onnxruntime
+
+TARGETS = ("x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64")
+
+
+def runs():
+    """By default each kind runs on this machine's own target; `--full` adds the others."""
+    for kind in CASES:
+        yield pytest.param(kind, "cpu", 0)
+        for seed, target in enumerate(TARGETS[:3], start=1):
+            yield pytest.param(kind, target, seed, marks=pytest.mark.full)
+
+
+@pytest.mark.parametrize(("kind", "target", "seed"), list(runs()))
+def test_compiled_operators_agree_with_onnx_runtime(tmp_path, kind, target, seed):
+    if target != "cpu":
+        require_target(target)
+    g = random_graph(kind, seed, results=10)
+    model = g.model()
+    actual = compile_and_run(model, g.feeds, tmp_path, target, threads=1 + seed % 3)
+    assert not mismatches(model, actual, run_onnxruntime(model, g.feeds))

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 from tvm import tirx
-from tvm.ir import TensorLoad
+from tvm.ir import StringImm, TensorLoad
 
-from compiler.dims import Dim, estimate
+from compiler.dims import Dim, canonical, estimate
+from compiler.kernels import failures
 from compiler.kernels.expressions import (
     Expr,
     Index,
@@ -65,6 +66,7 @@ class KernelBuilder:
         self._sizes: dict[Dim, Index] = {}
         self._declarations: list[tirx.Stmt] = []
         self._blocks: list[list[tirx.Stmt]] = [[]]
+        self._in_parallel = False
 
     def finish(self) -> Kernel:
         body = _sequence(self._declarations + self._blocks[0])
@@ -76,6 +78,7 @@ class KernelBuilder:
 
     def size(self, dim: Dim) -> Index:
         """An int as it is; a symbolic size as a parameter."""
+        dim = canonical(dim)
         if isinstance(dim, int):
             return dim
         if dim not in self._sizes:
@@ -162,6 +165,23 @@ class KernelBuilder:
         ):
             yield
 
+    @contextmanager
+    def loop_while(self, condition: Expr) -> Iterator[None]:
+        """The condition is evaluated before each turn, so it should read registers."""
+        with self._block(lambda body: tirx.While(condition, body)):
+            yield
+
+    def require(self, condition: Expr | bool, message: str, *values: Index) -> None:
+        """Ends the call with an error unless the condition holds. "{}" stands for a value."""
+        if condition is not True:
+            with self.when(True if condition is False else tirx.Not(condition)):
+                self.fail(StringImm(failures.as_format(message)), values)
+
+    def fail(self, message: Expr, values: Sequence[Index], kind: str = failures.BAD_INPUT) -> None:
+        assert not self._in_parallel, "TVM loses errors that are raised in a parallel loop"
+        text = self.scratch("uint8", failures.MESSAGE_BYTES)
+        self.emit(failures.raise_error(kind, text.address(0), message, values))
+
     def branch(
         self, condition: Expr | bool, then: Callable[[], None], otherwise: Callable[[], None]
     ) -> None:
@@ -184,7 +204,9 @@ class KernelBuilder:
         thread = tirx.Var("thread", "int64")
         with self._block(lambda body: _for(thread, self._threads, tirx.ForKind.PARALLEL, body)):
             first = self.let(tirx.truncdiv(thread * tasks, self._threads))
+            self._in_parallel = True
             yield first, self.let(tirx.truncdiv((thread + 1) * tasks, self._threads) - first)
+            self._in_parallel = False
 
     @contextmanager
     def parallel(self, counts: Sequence[Index], work: Dim) -> Iterator[list[Index]]:

@@ -55,11 +55,15 @@ class Memory:
         stored = cast(value, "uint8") if self.dtype == "bool" else value
         self.emit(tirx.BufferStore(self.buffer, stored, [_lanes_at(offset, lanes_of(value), step)]))
 
+    def address(self, offset: Index) -> Expr:
+        return tirx.address_of(tirx.BufferLoad(self.buffer, [as_index(offset)]))
+
     def prefetch(self, offset: Index) -> None:
         """Starts fetching a line into the second-level cache. Any address is harmless."""
-        address = tirx.address_of(tirx.BufferLoad(self.buffer, [as_index(offset)]))
         read, second_level, data = (constant(flag, "int32") for flag in (0, 2, 1))
-        call = tirx.call_intrin("void", "tirx.prefetch", address, read, second_level, data)
+        call = tirx.call_intrin(
+            "void", "tirx.prefetch", self.address(offset), read, second_level, data
+        )
         self.emit(tirx.Evaluate(call))
 
 

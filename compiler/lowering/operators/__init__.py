@@ -1,6 +1,11 @@
 """One lowering per operator. Importing a module adds its operators to the table."""
 
-from compiler.lowering.operators import convolution, matmul, movement, pooling, reduction, resize
+import importlib
+import pkgutil
+
 from compiler.lowering.operators.registry import OPERATORS
 
-__all__ = ["OPERATORS", "convolution", "matmul", "movement", "pooling", "reduction", "resize"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
+
+__all__ = ["OPERATORS"]

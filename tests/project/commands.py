@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 
 from tests import ROOT
 
@@ -33,3 +34,9 @@ def copy_checkout(folder):
         built = shutil.ignore_patterns("__pycache__", "_lib")
         shutil.copytree(ROOT / name, folder / name, ignore=built)
     return folder
+
+
+def build_wheel(checkout, folder, **variables):
+    command = [sys.executable, "-m", "hatchling", "build", "-twheel", "-d", folder]
+    run(*command, cwd=checkout, **variables)
+    return next(folder.glob("*.whl"))

@@ -14,7 +14,7 @@ from compiler.recipes import imagenet_labels
 from sdk.compare import relative_error
 from sdk.versions import SIGHTPACK_VERSION, TVM_FFI_VERSION, TVM_VERSION
 from tests import ROOT
-from tests.project.commands import copy_checkout, run
+from tests.project.commands import build_wheel, copy_checkout, run
 from tests.project.interpreters import find_python
 
 CAT = ROOT / "examples" / "cat.jpg"
@@ -42,21 +42,6 @@ def new_environment(version, folder):
     python = find_python(version) or pytest.skip(f"Python {version} is not installed")
     run(python, "-m", "venv", folder / "venv", cwd=folder)
     return folder / "venv" / "bin"
-
-
-def build_wheel(checkout, folder, **variables):
-    run(
-        sys.executable,
-        "-m",
-        "hatchling",
-        "build",
-        "-twheel",
-        "-d",
-        folder,
-        cwd=checkout,
-        **variables,
-    )
-    return next(folder.glob("*.whl"))
 
 
 @pytest.fixture(scope="module")

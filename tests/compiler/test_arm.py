@@ -1,0 +1,68 @@
+"""The NEON kernels and the aarch64 wheel, really executed, under QEMU."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from compiler import compile_model
+from tests.compiler.operators.cases import CASES, random_graph
+from tests.sdk.models import COLOURS, colour_detector, squares
+from tests.support.arm import ArmBoard
+from tests.support.graphs import Graph, mismatches, run_onnxruntime
+
+
+@pytest.fixture(scope="module")
+def board(tmp_path_factory):
+    return ArmBoard(tmp_path_factory.mktemp("board"))
+
+
+def cross_compile(model, folder, recipe="raw", verify=False, **options):
+    package = folder / "model.sight"
+    return compile_model(model, package, "aarch64", recipe, verify=verify, progress=None, **options)
+
+
+def small_network(declared=None):
+    """One of each heavy kernel, on channel counts that leave part of a vector over."""
+    g = Graph()
+    x = g.input(2, 3, 21, 26, declared=declared)
+    stem = g.Conv(x, g.weights(18, 3, 3, 3), g.weights(18), strides=[2, 2], pads=[1] * 4)
+    gated = g.Mul(stem, g.Sigmoid(stem))
+    depthwise = g.Relu(g.Conv(gated, g.weights(18, 1, 3, 3), group=18, pads=[1] * 4))
+    pooled = g.MaxPool(depthwise, kernel_shape=[3, 3], strides=[2, 2])
+    resized = g.Resize(pooled, None, [1.0, 1.0, 2.0, 2.0], mode="linear")
+    grown = g.ConvTranspose(resized, g.weights(18, 5, 2, 2), strides=[2, 2])
+    logits = g.MatMul(
+        g.Flatten(g.GlobalAveragePool(resized)), g.weights(18, 37, low=-0.2, high=0.2)
+    )
+    return g.output(grown, g.Softmax(logits), g.ArgMax(logits, axis=1))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_network_agrees_with_onnx_runtime(board, tmp_path, threads):
+    g = small_network()
+    model = g.model()
+    (actual,) = board.run(cross_compile(model, tmp_path), g.feeds, threads=threads)
+    assert not mismatches(model, actual, run_onnxruntime(model, g.feeds))
+
+
+def test_a_cross_compiled_detector_passes_check_and_finds_its_objects(board, tmp_path):
+    model = colour_detector().model()
+    package = cross_compile(model, tmp_path, "yolov8", verify=True, labels=COLOURS)
+    assert json.loads(board.python("-m", "sdk", "check", package, "--json"))["ok"]
+
+    picture, labels, boxes = squares()
+    Image.fromarray(picture).save(path := tmp_path / "squares.png")
+    (result,) = json.loads(board.python("-m", "sdk", "run", package, path, "--json"))
+    assert result["labels"] == labels
+    np.testing.assert_allclose(result["boxes"], boxes, atol=1e-3)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", CASES)
+def test_every_operator_agrees_with_onnx_runtime(board, tmp_path, kind):
+    g = random_graph(kind, seed=4, results=10)
+    model = g.model()
+    (actual,) = board.run(cross_compile(model, tmp_path), g.feeds)
+    assert not mismatches(model, actual, run_onnxruntime(model, g.feeds))

@@ -2,9 +2,11 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from sdk.cli import main
 from tests import ROOT
 
 pytest_plugins = ["pytester"]
@@ -55,3 +57,19 @@ def corpus():
     if not (folder / "models").is_dir():
         pytest.skip(f"no test corpus at {folder}; SIGHTPACK_CORPUS names its folder")
     return folder.resolve()
+
+
+@pytest.fixture
+def command(capfd):
+    """Runs `sightpack` in this process. What native code prints is caught too."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capfd.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return run

@@ -1,0 +1,164 @@
+"""Verification catches kernels that are made wrong on purpose, and passes those that only round."""
+
+import zipfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from compiler import VerificationError, compile_model
+from compiler.kernels.expressions import select
+from compiler.lowering.formulas import FORMULAS
+from sdk import SightpackError, load_model
+from tests.support.graphs import Graph
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """Passes an operator's result, and its operand, through a function."""
+
+    def replace(op_type, change):
+        right = FORMULAS[op_type]
+        monkeypatch.setitem(FORMULAS, op_type, lambda site, x: change(right(site, x), x))
+
+    return replace
+
+
+@pytest.fixture
+def build(tmp_path):
+    def compile_graph(g, **options):
+        lines = []
+        compile_model(g.model(), tmp_path / "m.sight", progress=lines.append, **options)
+        return "\n".join(lines)
+
+    return compile_graph
+
+
+def chain():
+    g = Graph()
+    x = g.Relu(g.Conv(g.input(1, 4, 6, 6), g.weights(8, 4, 1, 1), name="conv_a"), name="innocent")
+    x = g.Conv(g.Tanh(x, name="culprit"), g.weights(8, 8, 1, 1), name="conv_b")
+    return g.output(g.Tanh(x, name="last"))
+
+
+@pytest.mark.parametrize(
+    ("change", "symptom"),
+    [(lambda y, x: y * 1.001, "relative error of"), (lambda y, x: y / (x - x), "infinite or NaN")],
+    ids=["slightly off", "not finite"],
+)
+def test_the_first_wrong_node_is_named_even_inside_a_fused_kernel(
+    spoil, build, tmp_path, change, symptom
+):
+    spoil("Tanh", change)
+    with pytest.raises(VerificationError, match="output 'last'") as raised:
+        build(chain())
+    assert "first node that diverges is Tanh node 'culprit'" in str(raised.value)
+    assert symptom in str(raised.value)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_command_keeps_the_old_package_unless_told_not_to_verify(spoil, command, tmp_path):
+    spoil("Tanh", lambda y, x: y + 1.0)
+    source, package = chain().save(tmp_path / "m.onnx"), tmp_path / "m.sight"
+    package.write_bytes(b"old")
+    done = command("compile", source, "-o", package)
+    assert (done.status, package.read_bytes()) == (1, b"old")
+    assert "'culprit'" in done.err
+    assert "Traceback" not in done.err
+    assert command("compile", source, "-o", package, "--no-verify").status == 0
+    assert "no reference answer" in command("check", package).err
+
+
+def test_a_cross_compile_is_verified_too(spoil, build):
+    spoil("Tanh", lambda y, x: y + 1.0)
+    with pytest.raises(VerificationError, match="'culprit'"):
+        build(chain(), target="aarch64")
+
+
+def test_a_small_output_is_not_hidden_by_a_large_one(spoil, build):
+    spoil("Tanh", lambda y, x: y * 1.01)
+    g = Graph()
+    x = g.input(64)
+    with pytest.raises(VerificationError, match="output 'small'"):
+        build(g.output(g.Mul(x, 1e6), g.Tanh(x, name="small")))
+
+
+def test_a_fault_on_negative_numbers_is_found(spoil, build):
+    spoil("Abs", lambda y, x: x)
+    g = Graph()
+    with pytest.raises(VerificationError, match="Abs node"):
+        build(g.output(g.Abs(g.input(64))))
+
+
+def near_ties(step):
+    """tanh(x) against sinh(x) / cosh(x): equal but for rounding."""
+    g = Graph()
+    x = g.input(1, 512)
+    up, down = g.Exp(x), g.Exp(g.Neg(x))
+    one, other = g.Tanh(x, name="tanh"), g.Div(g.Sub(up, down), g.Add(up, down))
+    if step == "ArgMax":
+        return g.output(g.ArgMax(g.Concat(one, other, axis=0), axis=0))
+    return g.output(g.Where(g.Greater(one, other), x, g.Neg(x)))
+
+
+@pytest.mark.parametrize("step", ["ArgMax", "Greater"])
+def test_near_ties_pass_and_check_replays_them(build, command, tmp_path, step):
+    assert "near-ties" in build(near_ties(step))
+    assert command("check", tmp_path / "m.sight").status == 0
+
+
+def test_near_ties_do_not_excuse_a_fault_before_the_step(spoil, build):
+    spoil("Tanh", lambda y, x: y * 1.001)
+    with pytest.raises(VerificationError, match="Tanh node 'tanh'"):
+        build(near_ties("Greater"))
+
+
+def test_near_ties_do_not_excuse_a_wrong_step(monkeypatch, build):
+    monkeypatch.setitem(FORMULAS, "Greater", FORMULAS["Less"])
+    with pytest.raises(VerificationError, match="Greater node"):
+        build(near_ties("Greater"))
+
+
+def brightness_classifier():
+    g = Graph()
+    colour = g.Flatten(g.GlobalAveragePool(g.input(1, 3, 32, 32)))
+    return g.output(g.Tanh(g.MatMul(colour, np.full((3, 4), 1 / 3, np.float32)), name="squash"))
+
+
+@pytest.fixture
+def photos(tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    Image.new("RGB", (40, 30), "grey").save(folder / "grey.jpg")
+    Image.new("RGB", (30, 50), "white").save(folder / "white.png")
+    (folder / "notes.txt").write_text("not a picture")
+    return folder
+
+
+def test_pictures_find_a_fault_that_generated_inputs_miss(spoil, build, photos):
+    spoil("Tanh", lambda y, x: select(x > 0.99, 0.0, y))
+    build(brightness_classifier(), recipe="imagenet-0-to-1")
+    with pytest.raises(VerificationError, match=r"on white\.png.*Tanh node 'squash'"):
+        build(brightness_classifier(), recipe="imagenet-0-to-1", images=photos)
+
+
+def test_the_users_pictures_never_enter_the_package(build, photos, tmp_path):
+    def stored_input():
+        with zipfile.ZipFile(tmp_path / "m.sight") as package:
+            return package.read("reference/input-0.npy")
+
+    build(brightness_classifier(), recipe="imagenet")
+    generated = stored_input()
+    assert "on 3 inputs" in build(brightness_classifier(), recipe="imagenet", images=photos)
+    assert stored_input() == generated
+
+
+def test_a_damaged_picture_is_named(build, photos, tmp_path):
+    (photos / "cut.jpg").write_bytes((photos / "grey.jpg").read_bytes()[:200])
+    with pytest.raises(SightpackError, match=r"cut\.jpg"):
+        build(brightness_classifier(), recipe="imagenet", images=photos)
+    assert not (tmp_path / "m.sight").exists()
+
+
+def test_pictures_that_cannot_be_used_are_not_ignored_silently(build, photos, tmp_path):
+    assert "--images is not used" in build(chain(), recipe="raw", images=photos)
+    load_model(tmp_path / "m.sight").close()

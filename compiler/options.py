@@ -48,7 +48,7 @@ class Options:
         _check_choice("precision", precision, PRECISIONS)
         return Options(
             source=source,
-            output=_writable(_path(output, "output"), source),
+            output=_writable(output, source),
             targets=resolve_targets(target),
             recipe=os.fspath(recipe) if isinstance(recipe, os.PathLike) else recipe,
             labels=labels,
@@ -73,11 +73,12 @@ def _path(value: Any, role: str) -> Path:
     return Path(value).expanduser()
 
 
-def _writable(output: Path, source: Any) -> Path:
+def _writable(given: Any, source: Any) -> Path:
+    output = _path(given, "output")
     problem = f"Cannot write {printable(str(output))}"
     folder = output.absolute().parent
     try:
-        if output.is_dir():
+        if output.is_dir() or os.fspath(given).endswith("/"):
             raise CompileError(f"{problem}: it is a folder. Name a file, such as model.sight.")
         if not folder.is_dir():
             raise CompileError(f"{problem}: its folder does not exist. Create the folder first.")

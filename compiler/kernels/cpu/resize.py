@@ -39,6 +39,8 @@ COORDINATE_RULES = (
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )
+# A coordinate this near the middle of two pixels missed it only by rounding. As in ONNX Runtime.
+_TIE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -150,17 +152,18 @@ def _taps(
         inside = at_most(kernel.let(at_least(position, 0.0)), splat(last, lanes_of(at)))
         return kernel.let(cast(cast(inside, "int32"), "int64"))
 
+    below = kernel.let(tirx.floor(at))
     if sampling.mode == "nearest":
+        past_middle = kernel.let(at - below) - 0.5
         rounded = {
-            "floor": tirx.floor(at),
+            "floor": below,
             "ceil": tirx.ceil(at),
-            "round_prefer_floor": tirx.ceil(at - 0.5),
-            "round_prefer_ceil": tirx.floor(at + 0.5),
+            "round_prefer_floor": select(past_middle > _TIE, below + 1.0, below),
+            "round_prefer_ceil": select(past_middle < -_TIE, below, below + 1.0),
         }
         return [(place(kernel.let(rounded[sampling.nearest_mode])), None)]
 
     half = count_taps(sampling, axis) // 2
-    below = kernel.let(tirx.floor(at))
     neighbours = [kernel.let(below + float(step)) for step in range(1 - half, half + 1)]
     weights = []
     for neighbour in neighbours:

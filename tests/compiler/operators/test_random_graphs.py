@@ -6,15 +6,18 @@ from tests.compiler.operators.cases import CASES, random_graph
 from tests.compiler.operators.running import compile_and_run, require_target
 from tests.support.graphs import mismatches, run_onnxruntime
 
-TARGETS = ("x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64")
+TARGETS = ("x86-64-v2", "x86-64-v3", "x86-64-v4")
+# Their tiles depend most on the vector width and the number of registers.
+ALWAYS_ON_NARROWER_TARGETS = ("dense_conv", "depthwise_conv", "matmul", "softmax", "network")
 
 
 def runs():
-    """By default each kind runs on this machine's own target; `--full` adds the others."""
+    """Each kind runs on this machine's own target, and with `--full` on every x86 one."""
     for kind in CASES:
         yield pytest.param(kind, "cpu", 0)
-        for seed, target in enumerate(TARGETS[:3], start=1):
-            yield pytest.param(kind, target, seed, marks=pytest.mark.full)
+        for seed, target in enumerate(TARGETS, start=1):
+            always = kind in ALWAYS_ON_NARROWER_TARGETS and target != TARGETS[-1]
+            yield pytest.param(kind, target, seed, marks=() if always else pytest.mark.full)
 
 
 @pytest.mark.parametrize(("kind", "target", "seed"), list(runs()))

@@ -1,0 +1,81 @@
+"""The compiled preprocessing against OpenCV. Verification hands its results to ONNX Runtime."""
+
+import cv2
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import TensorProto
+from PIL import Image
+
+from compiler import compile_model
+from tests.compiler.recipes.models import boxes, table, transposed
+from tests.support.graphs import Graph
+
+HEIGHT, WIDTH = 64, 96
+SIZES = [(64, 96), (128, 192), (1, 1), (3, 2), (37, 301), (250, 41), (63, 97), (480, 640), (2, 900)]
+
+
+def detector(recipe, shape, dtype):
+    """Its answer is a fixed, plausible one."""
+    cells = boxes((HEIGHT, WIDTH), units="offsets" if recipe == "yolox" else "pixels")
+    answer = table(cells, 4) if recipe == "yolox" else transposed(table(cells, 3))
+    g = Graph()
+    x = g.Cast(g.input(*shape, dtype=dtype, name="images"), to=TensorProto.FLOAT)
+    return g.output(g.Add(g.Mul(g.ReduceMean(x, keepdims=0), 1e-9), answer)).model()
+
+
+def with_opencv(picture, recipe):
+    """As YOLOX's and Ultralytics' own code does it."""
+    scale = min(HEIGHT / picture.shape[0], WIDTH / picture.shape[1])
+    rounding = int if recipe == "yolox" else round
+    rows, columns = (max(1, rounding(side * scale)) for side in picture.shape[:2])
+    top, left = (0, 0) if recipe == "yolox" else ((HEIGHT - rows) // 2, (WIDTH - columns) // 2)
+    resized = cv2.resize(picture, (columns, rows), interpolation=cv2.INTER_LINEAR)
+    margins = top, HEIGHT - rows - top, left, WIDTH - columns - left
+    return cv2.copyMakeBorder(resized, *margins, cv2.BORDER_CONSTANT, value=(114, 114, 114))
+
+
+@pytest.fixture
+def seen_inputs(monkeypatch):
+    seen, real = [], onnxruntime.InferenceSession.run
+
+    def run(session, names, feeds, *rest):
+        seen.append(feeds["images"].copy())
+        return real(session, names, feeds, *rest)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", run)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("recipe", "layout", "dtype", "colours", "to_pixels"),
+    [
+        ("yolox", "NCHW", np.float32, cv2.COLOR_RGB2BGR, lambda x: x),
+        ("yolov8", "NCHW", np.float32, None, lambda x: x * 255),
+        ("yolov8", "NHWC", np.float16, None, lambda x: x * 255),
+        ("yolov8", "NHWC", np.uint8, None, lambda x: x),
+        ("yolov8", "NCHW", np.int8, None, lambda x: x + 128),
+        ("yolov8", "NCHW", np.float32, cv2.COLOR_RGB2GRAY, lambda x: x * 255),
+    ],
+    ids=["BGR", "RGB", "float16", "uint8", "int8", "grey"],
+)
+def test_every_pixel_is_within_one_level_of_opencvs(
+    tmp_path, seen_inputs, recipe, layout, dtype, colours, to_pixels
+):
+    rng = np.random.default_rng(0)
+    pictures = [rng.integers(0, 256, (*size, 3), np.uint8) for size in SIZES]
+    for index, picture in enumerate(pictures):
+        Image.fromarray(picture).save(tmp_path / f"{index}.png", compress_level=0)
+    channels = 1 if colours == cv2.COLOR_RGB2GRAY else 3
+    shape = (1, channels, HEIGHT, WIDTH) if layout == "NCHW" else (1, HEIGHT, WIDTH, channels)
+    model = detector(recipe, shape, dtype)
+    compile_model(model, tmp_path / "m.sight", recipe=recipe, images=tmp_path, progress=None)
+
+    for picture, (tensor,) in zip(pictures, seen_inputs[-len(pictures) :], strict=True):
+        actual = to_pixels(np.float64(tensor.transpose(1, 2, 0) if layout == "NCHW" else tensor))
+        expected = with_opencv(picture, recipe)
+        expected = expected if colours is None else cv2.cvtColor(expected, colours)
+        difference = np.rint(actual) - np.atleast_3d(expected)
+        # OpenCV interpolates in fixed point, which rounds some pixels the other way.
+        assert np.abs(difference).max() <= 1, picture.shape
+        assert abs(difference.mean()) < 0.2, picture.shape

@@ -7,15 +7,22 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from compiler import dims
 from compiler.codegen import build_library
+from compiler.executors.graph import graph_executable
+from compiler.executors.parts import Executable
+from compiler.executors.vm import vm_executable
 from compiler.kernels.cpu.prepare import prepare
-from compiler.lowering.context import Program
-from compiler.lowering.graph_executor import GraphModule, build_graph_module
 from compiler.lowering.nodes import dtype_of_value, shape_of
+from compiler.lowering.program import Program
 from compiler.targets import Target
-from sdk.executor import GraphExecutor
+from compiler.views import View
+from sdk.executor import Executor
 from sdk.manifest import TensorSpec
 from sdk.recipe import Recipe
+
+# In a manifest, an output's dimension that is not one of the inputs'.
+_UNNAMED = "?"
 
 
 @dataclass(frozen=True)
@@ -23,31 +30,50 @@ class Build:
     target: Target
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
-    graph_module: GraphModule
+    executable: Executable
     code: bytes
+    values: dict[ir.Value, View]
 
-    def start(self, threads: int | None = None) -> GraphExecutor:
-        module = self.graph_module
-        return GraphExecutor(
-            self.code, module.weights, module.arena_bytes, self.inputs, self.outputs, threads
+    def start(self, threads: int | None = None) -> Executor:
+        built = self.executable
+        return Executor(
+            built.executor,
+            self.code,
+            built.weights,
+            built.arena_bytes,
+            self.inputs,
+            self.outputs,
+            threads,
         )
 
 
 def tensor_specs(values: Sequence[ir.Value]) -> list[TensorSpec]:
-    return [TensorSpec(str(value.name), dtype_of_value(value), shape_of(value)) for value in values]
+    """Of a graph's inputs or outputs."""
+    return [
+        TensorSpec(str(value.name), dtype_of_value(value), _named_shape(value)) for value in values
+    ]
 
 
 def build(
-    graph: ir.Graph,
-    program: Program,
-    target: Target,
-    recipe: Recipe | None = None,
-    reuse_memory: bool = True,
+    graph: ir.Graph, program: Program, target: Target, executor: str, recipe: Recipe | None = None
 ) -> Build:
     inputs, outputs = tensor_specs(graph.inputs), tensor_specs(graph.outputs)
     exported = []
     if recipe is not None:
         (picture,) = (spec for spec in inputs if spec.name == recipe.preprocess.input)
         exported.append(prepare(target, recipe.preprocess, picture.dtype))
-    module = build_graph_module(program, exported, reuse_memory)
-    return Build(target, inputs, outputs, module, build_library(module.module, target))
+    if executor == "graph":
+        executable = graph_executable(program, exported)
+    else:
+        executable = vm_executable(program, target, exported)
+    code = build_library(executable, target)
+    return Build(target, inputs, outputs, executable, code, program.values)
+
+
+def _named_shape(value: ir.Value) -> tuple[int | str, ...]:
+    assert value.graph is not None
+    given = {size for each in value.graph.inputs for size in shape_of(each)}
+    return tuple(
+        size if dims.is_static(size) else size.label if size in given else _UNNAMED
+        for size in shape_of(value)
+    )

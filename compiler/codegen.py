@@ -1,4 +1,4 @@
-"""Turns a Relax module and its kernels into a shared library."""
+"""Turns an executable and its kernels into a shared library."""
 
 from __future__ import annotations
 
@@ -7,23 +7,26 @@ from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import tirx
+from tvm.relax import vm_build
 from tvm.tirx import compilation_pipeline
 
+from compiler.executors.parts import Executable
 from compiler.linker import link
 from compiler.targets import Target
 
 _PIPELINE = "sightpack"
 
 
-def build_library(module: tvm.IRModule, target: Target) -> bytes:
+def build_library(executable: Executable, target: Target) -> bytes:
     # The SDK checks every argument, and TVM's own checks would double the compile time.
     with tvm.transform.PassContext(opt_level=2), tempfile.TemporaryDirectory() as folder:
-        executable = relax.build(module, llvm_target(target), tir_pipeline=_PIPELINE)
-        library = Path(folder) / "model.so"
-        executable.export_library(
-            str(library), fcompile=lambda output, objects: link(objects, output)
+        # `relax.build` takes only Relax functions, and those cannot loop.
+        linked = vm_build._vmlink(
+            executable.bytecode, llvm_target(target), executable.kernels, tir_pipeline=_PIPELINE
         )
+        library = Path(folder) / "model.so"
+        linked.export_library(str(library), fcompile=lambda output, objects: link(objects, output))
         return library.read_bytes()
 
 

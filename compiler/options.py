@@ -13,7 +13,7 @@ from compiler.targets import Target, resolve_targets
 from sdk.folders import pictures_in
 from sdk.text import printable
 
-EXECUTORS = ("auto", "graph")
+EXECUTORS = ("auto", "graph", "vm")
 PRECISIONS = ("fp32",)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from compiler.build import Build, build, tensor_specs
+from compiler.executors.choice import choose_executor
 from compiler.frontends import Source, load_source
-from compiler.lowering.context import Program
 from compiler.lowering.graph import lower_graph
+from compiler.lowering.program import Program
 from compiler.options import Options
 from compiler.passes import simplify
 from compiler.progress import Progress
@@ -32,6 +33,7 @@ def run_pipeline(options: Options, progress: Progress) -> None:
     for target in _targets_to_build(options):
         with progress.stage(f"Scheduling kernels for {target.name}"):
             programs[target] = lower_graph(graph, target)
+    executor = choose_executor(options.executor, graph, programs[target], progress.say)
     inputs, outputs = tensor_specs(graph.inputs), tensor_specs(graph.outputs)
 
     with progress.stage("Choosing a recipe"):
@@ -48,7 +50,7 @@ def run_pipeline(options: Options, progress: Progress) -> None:
     builds: dict[Target, Build] = {}
     for target in list(programs):
         with progress.stage(f"Generating code for {target.name}"):
-            builds[target] = build(graph, programs.pop(target), target, recipe)
+            builds[target] = build(graph, programs.pop(target), target, executor, recipe)
 
     verdicts = _verify_builds(options, source, recipe, builds, progress) if options.verify else {}
 
@@ -101,10 +103,10 @@ def _variant(built: Build, verdicts: dict[Target, Verdict]) -> BuiltVariant:
         target=target.name,
         architecture=target.architecture,
         cpu_features=target.cpu_features,
-        executor="graph",
+        executor=built.executable.executor,
         code=built.code,
-        weights=built.graph_module.weights,
-        arena_bytes=built.graph_module.arena_bytes,
+        weights=built.executable.weights,
+        arena_bytes=built.executable.arena_bytes,
         verification=status,
         relative_error=verdict.relative_error if verdict else None,
     )

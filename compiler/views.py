@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from compiler.dims import Dim, Shape, canonical, estimate, product
+from compiler.dims import Dim, Shape, canonical, estimate, evaluate, product, symbols_of
 
 
 @dataclass(eq=False)
@@ -59,6 +59,17 @@ class View:
     @property
     def itemsize(self) -> int:
         return int(np.dtype(self.dtype).itemsize)
+
+    @property
+    def symbols(self) -> frozenset[Dim]:
+        return symbols_of(self.offset, *self.shape, *self.strides)
+
+    def evaluated(self, values: Mapping[Dim, int]) -> View:
+        shape, strides = (
+            [evaluate(d, values) for d in dims] for dims in (self.shape, self.strides)
+        )
+        offset = evaluate(self.offset, values)
+        return View(self.storage, self.dtype, tuple(shape), tuple(strides), offset)
 
     @property
     def order(self) -> tuple[int, ...]:

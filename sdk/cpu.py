@@ -8,6 +8,9 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from sdk import cgroups
+from sdk.cgroups import read_system_file
+
 _ARCHITECTURE_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
 # /proc/cpuinfo's name, or the start of a family of them, and numpy's name for the same.
 _NUMPY_FEATURES = {"avx": "AVX", "avx2": "AVX2", "avx512": "AVX512F", "fma": "FMA3", "f16c": "F16C"}
@@ -23,7 +26,7 @@ def host_architecture() -> str:
 def host_features() -> frozenset[str]:
     """Return the instruction set extensions, named as in /proc/cpuinfo."""
     features = {"fp", "asimd"} if host_architecture() == "aarch64" else set()
-    for line in _read(Path("/proc/cpuinfo")).splitlines():
+    for line in read_system_file(Path("/proc/cpuinfo")).splitlines():
         key, _, value = line.partition(":")
         if key.strip() in ("flags", "Features"):
             features.update(value.split())
@@ -41,30 +44,9 @@ def allowed_cpus() -> list[int]:
 
 def usable_cores() -> int:
     """Return how many threads can run at once within the affinity and the cgroup's quota."""
-    quotas = cgroup_quotas(_read(Path("/proc/self/cgroup")), Path("/sys/fs/cgroup"))
+    quotas = cgroups.cpu_quotas(cgroups.membership(), cgroups.MOUNT)
     # Rounded down: one throttled thread would hold up all the others at every kernel.
     return max(1, int(min([len(allowed_cpus()), *quotas])))
-
-
-def cgroup_quotas(membership: str, mount: Path) -> list[float]:
-    """Return the CPU quotas, in cores, of the groups in /proc/self/cgroup and their ancestors."""
-    quotas = []
-    for line in membership.splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        relative = Path(group.lstrip("/"))
-        for ancestor in (relative, *relative.parents):
-            if controllers:
-                folder = mount / "cpu" / ancestor
-                text = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
-            else:
-                text = _read(mount / ancestor / "cpu.max")
-            fields = text.split()
-            # "max" and "-1" mean no limit.
-            if len(fields) == 2 and all(field.isdigit() for field in fields):
-                quotas.append(int(fields[0]) / int(fields[1]))
-    return quotas
 
 
 def _denied_by_cpuid() -> tuple[str, ...]:
@@ -74,10 +56,3 @@ def _denied_by_cpuid() -> tuple[str, ...]:
         if found:
             return tuple(ours for ours, its in _NUMPY_FEATURES.items() if found.get(its) is False)
     return ()
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

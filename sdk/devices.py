@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from sdk import cpu
 from sdk.errors import DeviceError
 from sdk.manifest import Variant
+from sdk.sessions import SESSIONS
 from sdk.text import printable, quoted
 
 _ACCELERATOR = re.compile(r"(cuda|opencl)(:\d+)?|dpu|dpu-sim")
-_EXECUTORS = ("graph",)
 _PORTABLE_TARGETS = {"x86_64": "x86-64-v2", "aarch64": "aarch64"}
 
 
@@ -30,7 +30,7 @@ def resolve_device(device: object) -> str:
 
 def obstacle(variant: Variant) -> str | None:
     """Say why this machine cannot run a variant; None if it can."""
-    if variant.executor not in _EXECUTORS:
+    if variant.executor not in SESSIONS:
         return f"needs the executor {quoted([variant.executor])} of a newer Sightpack"
     if variant.architecture != cpu.host_architecture():
         return f"is for {printable(variant.architecture)}, not {cpu.host_architecture()}"

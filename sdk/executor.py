@@ -1,11 +1,11 @@
-"""Running a variant whose shapes are all static."""
+"""Running a variant on a thread of its own."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,12 +18,16 @@ from sdk.manifest import TensorSpec, byte_size, static_shape
 from sdk.memory import Bytes, BytesLike
 from sdk.preprocess import StagedPicture, batch_size, stage
 from sdk.recipe import Preprocess
+from sdk.sessions import SESSIONS, Session, Tensors
+from sdk.sessions.base import LoadedVariant
 from sdk.tensors import checked_inputs
 from sdk.worker import Worker
 
 MAX_THREADS = 1024
 
-Tensors = dict[str, NDArray[Any]]
+Answer = TypeVar("Answer")
+
+__all__ = ["Executor", "Tensors", "thread_count"]
 
 
 def thread_count(threads: object) -> int:
@@ -39,11 +43,12 @@ def thread_count(threads: object) -> int:
     return count
 
 
-class GraphExecutor:
-    """Runs compiled code in one arena. Calls from several threads take turns."""
+class Executor:
+    """Runs compiled code. Calls from several threads take turns."""
 
     def __init__(
         self,
+        kind: str,
         code: BytesLike,
         weights: BytesLike,
         arena_bytes: int,
@@ -52,23 +57,19 @@ class GraphExecutor:
         threads: int | None = None,
     ) -> None:
         self.threads = thread_count(threads)
-        self._inputs = {spec.name: spec for spec in inputs}
-        self._outputs = [
-            (spec.name, np.dtype(spec.dtype), static_shape(spec), byte_size(spec))
-            for spec in outputs
-        ]
-        self._worker = Worker(
-            partial(
-                _Session,
-                native.load_runtime(),
-                native.load_library(code),
-                memory.as_aligned_bytes(weights),
-                memory.allocate_pages(arena_bytes),
-                self.threads,
-            )
+        self.inputs = {spec.name: spec for spec in inputs}
+        variant = LoadedVariant(
+            native.load_runtime(),
+            native.load_library(code),
+            memory.as_aligned_bytes(weights),
+            arena_bytes,
+            inputs,
+            outputs,
+            self.threads,
         )
+        self._worker = Worker(partial(SESSIONS[kind], variant))
 
-    def __enter__(self) -> GraphExecutor:
+    def __enter__(self) -> Executor:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -78,86 +79,41 @@ class GraphExecutor:
         """End the threads and free the weights, the arena and the code."""
         self._worker.close()
 
+    def call(self, job: Callable[[Session], Answer]) -> Answer:
+        """Run a function on the model's thread."""
+        return self._worker.call(job)
+
     def run(self, feeds: Mapping[str, Any]) -> Tensors:
         """Return new arrays for all outputs."""
-        inputs = self._arguments(feeds)
-        outputs, buffers = self._new_outputs()
-        self._worker.call(lambda session: session.main(*inputs, *buffers))
-        return outputs
-
-    def run_and_copy_arena(self, feeds: Mapping[str, Any]) -> tuple[Tensors, Bytes]:
-        """Run, and also return the intermediate values that the run left behind."""
-        inputs = self._arguments(feeds)
-        outputs, buffers = self._new_outputs()
-
-        def job(session: _Session) -> Bytes:
-            session.main(*inputs, *buffers)
-            return session.arena.copy()
-
-        return outputs, self._worker.call(job)
+        inputs = checked_inputs(feeds, self.inputs)
+        return self.call(lambda session: session.run(inputs))
 
     def prepare(self, preprocess: Preprocess, image: ImageSource) -> NDArray[Any]:
         """Return the model's whole input for a picture, which fills every place of the batch."""
-        spec = self._inputs[preprocess.input]
+        spec = self.inputs[preprocess.input]
         batch = batch_size(preprocess, spec)
         picture = stage(preprocess, image)
         item = memory.allocate(byte_size(spec) // batch)
-        self._worker.call(lambda session: session.prepare(picture, item))
+        self.call(lambda session: _prepare(session, picture, item))
         return np.tile(item, batch).view(spec.dtype).reshape(static_shape(spec))
 
     def run_pictures(self, preprocess: Preprocess, pictures: Sequence[StagedPicture]) -> Tensors:
         """Prepare at most one batch of pictures and run the model, which has one input, on it."""
-        spec = self._inputs[preprocess.input]
+        spec = self.inputs[preprocess.input]
         size, batch = byte_size(spec), batch_size(preprocess, spec)
-        outputs, buffers = self._new_outputs()
 
-        def job(session: _Session) -> None:
-            tensor = session.picture_tensor(size)
+        def job(session: Session) -> Tensors:
+            tensor = session.picture_bytes(size)
             items = tensor.reshape(batch, -1)
             for index, picture in enumerate(pictures):
-                session.prepare(picture, items[index])
+                _prepare(session, picture, items[index])
             # An answer must not depend on what an earlier call left in the spare places.
             items[len(pictures) :] = 0
-            session.main(tensor, *buffers)
+            return session.run([tensor.view(spec.dtype).reshape(static_shape(spec))])
 
-        self._worker.call(job)
-        return outputs
-
-    def _arguments(self, feeds: Mapping[str, Any]) -> list[Bytes]:
-        arrays = checked_inputs(feeds, self._inputs)
-        return [memory.as_argument(memory.as_bytes(array)) for array in arrays]
-
-    def _new_outputs(self) -> tuple[Tensors, list[Bytes]]:
-        outputs: Tensors = {}
-        buffers = []
-        for name, dtype, shape, size in self._outputs:
-            buffer = memory.allocate(size or 1)
-            outputs[name] = np.ndarray(shape, dtype, buffer)
-            buffers.append(buffer)
-        return outputs, buffers
+        return self.call(job)
 
 
-class _Session:
-    """The native state of one worker thread."""
-
-    def __init__(self, ffi: Any, library: Any, weights: Bytes, arena: Bytes, threads: int) -> None:
-        native.start_thread_pool(ffi.get_global_func("runtime.config_threadpool"), threads)
-        self.arena = arena
-        self._library = library
-        self._threads = threads
-        self._prepare: Any = None
-        self._picture_tensor: Bytes | None = None
-        self._machine = native.start_virtual_machine(library)
-        fixed = [ffi.from_dlpack(memory.as_argument(block)) for block in (arena, weights)]
-        self.main = partial(self._machine["main"], threads, *fixed)
-
-    def prepare(self, picture: StagedPicture, item: Bytes) -> None:
-        if self._prepare is None:
-            self._prepare = self._library.get_function("prepare", query_imports=True)
-        pixels = memory.as_argument(memory.as_bytes(picture.pixels))
-        self._prepare(self._threads, pixels, *picture.sampling, item)
-
-    def picture_tensor(self, size: int) -> Bytes:
-        if self._picture_tensor is None:
-            self._picture_tensor = memory.allocate_pages(size)
-        return self._picture_tensor
+def _prepare(session: Session, picture: StagedPicture, item: Bytes) -> None:
+    pixels = memory.as_argument(memory.as_bytes(picture.pixels))
+    session.prepare(session.variant.threads, pixels, *picture.sampling, item)

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import os
+import re
+from pathlib import Path
 from typing import Any, Union
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sdk import cgroups
+from sdk.cgroups import read_system_file
 from sdk.errors import DeviceError
 
 ALIGNMENT = 64
@@ -44,6 +49,13 @@ def allocate_pages(size: int) -> Bytes:
     block = np.frombuffer(pages, np.uint8)
     start = -block.ctypes.data % boundary
     return block[start : start + size]
+
+
+def available_bytes() -> int:
+    """Return how much more memory this process can use, within its cgroups' limits."""
+    found = re.search(r"MemAvailable:\s*(\d+)", read_system_file(Path("/proc/meminfo")))
+    free = int(found[1]) << 10 if found else os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    return min([free, *cgroups.memory_rooms(cgroups.membership(), cgroups.MOUNT)])
 
 
 def as_bytes(data: BytesLike) -> Bytes:

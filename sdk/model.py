@@ -13,7 +13,7 @@ from sdk.decoders import find_decoder, settings_for
 from sdk.decoders.base import Decoded, Settings
 from sdk.devices import require_variant, resolve_device
 from sdk.errors import InputError, SightpackError
-from sdk.executor import GraphExecutor, Tensors, thread_count
+from sdk.executor import Executor, Tensors, thread_count
 from sdk.geometry import Placement
 from sdk.images import ImageSource
 from sdk.manifest import Manifest, TensorSpec
@@ -41,7 +41,8 @@ def load_model(
         package.require_compatible_runtime()
         variant = require_variant(package.name, manifest.variants)
         data = package.read({variant.code, variant.weights}, meanwhile=native.load_runtime)
-    executor = GraphExecutor(
+    executor = Executor(
+        variant.executor,
         data[variant.code],
         data[variant.weights],
         variant.arena_bytes,
@@ -55,9 +56,7 @@ def load_model(
 class Model:
     """A loaded package, made by ``load_model``. Any thread, and any forked child, may call it."""
 
-    def __init__(
-        self, manifest: Manifest, executor: GraphExecutor, device: str, target: str
-    ) -> None:
+    def __init__(self, manifest: Manifest, executor: Executor, device: str, target: str) -> None:
         self._manifest = manifest
         self._executor = executor
         self._device = device

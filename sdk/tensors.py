@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -35,7 +36,9 @@ def checked_inputs(feeds: object, specs: Mapping[str, TensorSpec]) -> list[NDArr
     if len(given) != len(specs):
         missing = [_described(spec) for name, spec in specs.items() if name not in given]
         raise InputError(f"Missing input: {', '.join(missing)}.")
-    return [_checked(given[name], spec) for name, spec in specs.items()]
+    arrays = [_checked(given[name], spec) for name, spec in specs.items()]
+    _check_named_sizes(arrays, specs.values())
+    return arrays
 
 
 def selected_outputs(names: object, specs: Sequence[TensorSpec]) -> dict[str, str]:
@@ -55,7 +58,7 @@ def _checked(value: object, spec: TensorSpec) -> NDArray[Any]:
             f"Input {_described(spec)} was given the dtype {array.dtype}. "
             f"Convert it with .astype('{spec.dtype}')."
         )
-    if array.shape != tuple(spec.shape):
+    if not _fits(array.shape, spec):
         raise InputError(
             f"Input {_described(spec)} was given the shape {list(array.shape)}."
             + _shape_hint(array.shape, spec)
@@ -63,6 +66,25 @@ def _checked(value: object, spec: TensorSpec) -> NDArray[Any]:
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, spec.dtype, order="C")
+
+
+def _fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
+    return shape == spec.shape or (
+        len(shape) == len(spec.shape)
+        and all(isinstance(want, str) or size == want for size, want in zip(shape, spec.shape))
+    )
+
+
+def _check_named_sizes(arrays: Sequence[NDArray[Any]], specs: Collection[TensorSpec]) -> None:
+    first: dict[str, tuple[int, TensorSpec]] = {}
+    for array, spec in zip(arrays, specs):
+        for size, name in zip(array.shape, spec.shape):
+            if isinstance(name, str) and first.setdefault(name, (size, spec))[0] != size:
+                raise InputError(
+                    f"The dimension {quoted([name])} is {first[name][0]} in input "
+                    f"{_described(first[name][1])}, but {size} in input {_described(spec)}. "
+                    "Give it one size, or compile the model with different names in --shape."
+                )
 
 
 def _converted(value: object, spec: TensorSpec) -> NDArray[Any]:
@@ -84,9 +106,10 @@ def _converted(value: object, spec: TensorSpec) -> NDArray[Any]:
 
 
 def _shape_hint(shape: tuple[int, ...], spec: TensorSpec) -> str:
-    if (1, *shape) == tuple(spec.shape):
+    if _fits((1, *shape), spec):
         return " Add the batch dimension with array[None]."
-    if sorted(map(str, shape)) == sorted(map(str, spec.shape)):
+    fixed = Counter(size for size in spec.shape if isinstance(size, int))
+    if len(shape) == len(spec.shape) and not fixed - Counter(shape):
         return " Its axes seem to be in another order: transpose it."
     return " Resize it, or compile the model for that shape with --shape."
 

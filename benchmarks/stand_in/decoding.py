@@ -1,4 +1,4 @@
-"""From tiny YOLOv3's heads to boxes in the original picture, in the nodes that keras2onnx writes."""
+"""From tiny YOLOv3's heads to boxes in the original picture, in the nodes of keras2onnx."""
 
 from __future__ import annotations
 

@@ -68,7 +68,9 @@ class KernelBuilder:
         self._blocks: list[list[tirx.Stmt]] = [[]]
         self._in_parallel = False
 
-    def finish(self) -> Kernel:
+    def finish(self, result: Expr | None = None) -> Kernel:
+        if result is not None:
+            self.emit(tirx.Return(result))
         body = _sequence(self._declarations + self._blocks[0])
         return Kernel(self.name, tirx.PrimFunc(self._parameters, body), tuple(self._arguments))
 

@@ -11,7 +11,8 @@ from compiler.kernels.builder import KernelBuilder
 from compiler.kernels.epilogue import Epilogue
 from compiler.kernels.expressions import Expr, constant
 from compiler.lowering.formulas import FORMULAS, Site
-from compiler.lowering.nodes import constant_of, dtype_of_value, has_static_shape, is_standard
+from compiler.lowering.nodes import constant_of, dtype_of_value, is_standard
+from compiler.shapes import known_shape
 from compiler.views import View
 
 # Longer chains would spill registers and slow the compile.
@@ -41,6 +42,7 @@ class Group:
         return [v for v in dict.fromkeys(read) if v not in made_here and not _is_immediate(v)]
 
     def epilogue(self, output: View, view_of: Callable[[ir.Value], View]) -> Epilogue:
+        """``view_of`` gives an operand broadcast to the output's shape."""
         operands = self.operands
 
         def formula(
@@ -58,7 +60,7 @@ class Group:
                 known[node.outputs[0]] = kernel.let(value)
             return known[self.output]
 
-        views = tuple(view_of(value).broadcast(output.shape) for value in operands)
+        views = tuple(map(view_of, operands))
         return Epilogue(output, views, formula)
 
 
@@ -91,7 +93,8 @@ def _only_reader(node: ir.Node, group_of: dict[ir.Node, Group]) -> Group | None:
     group = readers.pop() if len(readers) == 1 else None
     if group is None or len(group.elementwise) >= _MOST_FUSED_NODES:
         return None
-    return group if has_static_shape(value) and value.shape == group.output.shape else None
+    shape = known_shape(value)
+    return group if shape is not None and shape == known_shape(group.output) else None
 
 
 def _is_immediate(value: ir.Value) -> bool:

@@ -4,85 +4,132 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 
 import onnx_ir as ir
 
 from compiler import passes
 from compiler.dims import estimate
 from compiler.errors import CompileError, UnsupportedOperatorError, summarize
-from compiler.lowering.context import Lowering, Program
+from compiler.lowering.context import Lowering
 from compiler.lowering.formulas import FORMULAS
 from compiler.lowering.fusion import Group, group_nodes
 from compiler.lowering.nodes import (
     UnsupportedFormError,
+    describe_node,
     dtype_of_value,
-    has_static_shape,
-    is_standard,
+    kind_of,
+    name_of,
     shape_of,
 )
 from compiler.lowering.operators import OPERATORS
+from compiler.lowering.program import Program
+from compiler.shapes import known_shape
 from compiler.targets import Target
 from compiler.views import View
 from sdk.text import printable
 
 _NAMES_SHOWN = 8
 
+_Problems = dict[str, list[ir.Node]]
+
 
 def lower_graph(graph: ir.Graph, target: Target, fuse: bool = True) -> Program:
-    problems: dict[str, list[ir.Node]] = defaultdict(list)
-    lowering = Lowering(graph, target)
+    problems: _Problems = defaultdict(list)
+    lowering = Lowering(graph, target, partial(_lower_nodes, problems=problems, fuse=fuse))
+    _define_unwritten(lowering, graph.inputs)
+    lowering.lower(graph)
+    if problems:
+        raise UnsupportedOperatorError([_describe(*item) for item in problems.items()])
+
+    program = lowering.program
+    for value in (*graph.inputs, *graph.outputs):
+        if not _is_known(value):
+            raise CompileError(
+                f"The model's input or output '{printable(str(value.name))}' is not a tensor of "
+                "numbers or bools with a known rank. Export the model with such tensors only."
+            )
+    program.inputs = [lowering.view(value) for value in graph.inputs]
+    program.outputs = [lowering.placement.output(value) for value in graph.outputs]
+    for value, output in zip(graph.outputs, program.outputs, strict=True):
+        lowering.copy(lowering.view(value), output)
+    return program
+
+
+def _lower_nodes(lowering: Lowering, graph: ir.Graph, problems: _Problems, fuse: bool) -> None:
     for group in group_nodes(list(graph), _takes_epilogue, fuse):
         found = [(node, problem) for node in group.nodes if (problem := _problem_of(node))]
-        if not found and all(map(_is_known, _values_of(group))):
+        last = group.nodes[-1]
+        if not found and all(_is_known(v) for node in group.nodes for v in _values_of(node)):
             try:
                 _lower_group(lowering, group)
                 continue
             except UnsupportedFormError as form:
                 found = [(group.nodes[0], f"{group.nodes[0].op_type} with {form}")]
             except Exception as error:
-                named = describe_node(group.nodes[0])
-                raise CompileError(f"Lowering {named} failed: {summarize(error)}") from error
+                # Behind a refused node, anything may be missing.
+                if not problems and isinstance(error, CompileError):
+                    raise
+                if not problems:
+                    named = describe_node(group.nodes[0])
+                    raise CompileError(f"Lowering {named} failed: {summarize(error)}") from error
+        else:
+            inner = [node for sub in _subgraphs(last) for node in sub.all_nodes()]
+            found = [(n, problem) for n in inner if (problem := _problem_of(n))] or found
         for node, problem in found:
             problems[problem].append(node)
         # A placeholder lets the nodes behind a refused one be tried too.
-        for value in filter(_is_known, group.nodes[-1].outputs):
-            lowering.define(value, View.allocate(dtype_of_value(value), shape_of(value)))
-    if problems:
-        raise UnsupportedOperatorError([_describe(*item) for item in problems.items()])
-
-    for value in graph.outputs:
-        lowering.copy(lowering.view(value), lowering.placement.output(value))
-    return lowering.finish()
+        _define_unwritten(lowering, last.outputs)
 
 
-def describe_node(node: ir.Node) -> str:
-    return f"{node.op_type} node '{_name_of(node)}'"
+def _define_unwritten(lowering: Lowering, values: Iterable[ir.Value]) -> None:
+    for value in filter(_is_known, values):
+        lowering.define(value, View.allocate(dtype_of_value(value), shape_of(value)))
+        lowering.mark_bound(*shape_of(value))
 
 
 def _lower_group(lowering: Lowering, group: Group) -> None:
     lowering.group = group
-    shape = shape_of(group.output)
-    if 0 in shape:
-        lowering.result(group.output, range(len(shape)))
+    outputs = _used_outputs(group.nodes[-1])
+    for value in outputs:
+        if lowering.is_bound(*shape_of(value)):
+            lowering.require_valid(value)
+    is_empty = [0 in shape_of(value) and lowering.is_bound(*shape_of(value)) for value in outputs]
+    if outputs and all(is_empty):
+        for value in outputs:
+            lowering.result(value, range(len(shape_of(value))))
     elif group.head is not None:
-        OPERATORS[group.head.op_type].lower(lowering, group.head)
+        OPERATORS[kind_of(group.head)].lower(lowering, group.head)
     else:
-        operands = [lowering.view(value) for value in group.operands]
-        computed = [view for view in operands if lowering.array(view) is None]
-        largest = max(computed, key=lambda view: estimate(view.size), default=None)
-        order = largest.order if largest and largest.shape == shape else range(len(shape))
-        lowering.write(lowering.epilogue(order))
+        lowering.write(lowering.epilogue(_order_of_operands(lowering, group)))
+
+
+def _order_of_operands(lowering: Lowering, group: Group) -> Iterable[int]:
+    rank = len(shape_of(group.output))
+    views = (lowering.program.values.get(value) for value in group.operands)
+    computed = [view for view in views if view and view.storage not in lowering.program.constants]
+    largest = max(computed, key=lambda view: estimate(view.size), default=None)
+    wanted = tuple(map(estimate, shape_of(group.output)))
+    fits = largest is not None and tuple(map(estimate, largest.shape)) == wanted
+    return largest.order if largest and fits else range(rank)
 
 
 def _takes_epilogue(node: ir.Node) -> bool:
-    return (
-        is_standard(node) and node.op_type in OPERATORS and OPERATORS[node.op_type].takes_epilogue
-    )
+    return kind_of(node) in OPERATORS and OPERATORS[kind_of(node)].takes_epilogue
 
 
-def _values_of(group: Group) -> Iterable[ir.Value]:
-    for node in group.nodes:
-        yield from (value for value in (*node.inputs, node.outputs[0]) if value is not None)
+def _used_outputs(node: ir.Node) -> list[ir.Value]:
+    used = [value for value in node.outputs if value.uses() or value.is_graph_output()]
+    return used or list(node.outputs[:1])
+
+
+def _values_of(node: ir.Node) -> list[ir.Value]:
+    return [*filter(None, node.inputs), *_used_outputs(node)]
+
+
+def _subgraphs(node: ir.Node) -> list[ir.Graph]:
+    graphs = (item for item in node.attributes.values() if item.type == ir.AttributeType.GRAPH)
+    return [item.as_graph() for item in graphs]
 
 
 def _is_known(value: ir.Value) -> bool:
@@ -90,36 +137,33 @@ def _is_known(value: ir.Value) -> bool:
         dtype_of_value(value)
     except UnsupportedFormError:
         return False
-    return has_static_shape(value)
+    return known_shape(value) is not None
 
 
 def _problem_of(node: ir.Node) -> str | None:
     """What is wrong with the node itself; unknown shapes behind another's fault are not its own."""
-    if not is_standard(node):
-        return f"{node.domain}.{node.op_type}"
-    lowered = node.op_type in OPERATORS or node.op_type in FORMULAS
-    if not lowered and node.op_type not in passes.REWRITTEN | passes.FOLDED:
-        return node.op_type
-    inputs = [value for value in node.inputs if value is not None]
-    sources = [value for value in inputs if value.producer() is not None]
+    kind = kind_of(node)
+    lowered = kind in OPERATORS or kind in FORMULAS
+    if not lowered and kind not in passes.REWRITTEN | passes.FOLDED:
+        return kind
+    sources = [value for value in filter(None, node.inputs) if not _is_given(value)]
     if not all(map(_is_known, sources)):
         return None
-    if node.op_type in passes.FOLDED and not lowered:
-        return f"{node.op_type} on values that are only known at run time"
     try:
-        for value in (*inputs, node.outputs[0]):
+        for value in _values_of(node):
             dtype_of_value(value)
             shape_of(value)
     except UnsupportedFormError as form:
-        return f"{node.op_type} with {form}"
-    return None if lowered else f"{node.op_type} in this form"
+        return f"{kind} with {form}"
+    return None if lowered else f"{kind} in this form"
+
+
+def _is_given(value: ir.Value) -> bool:
+    """Whether it is a constant or an input of the model, rather than of a loop's body."""
+    return value.const_value is not None or (value.is_graph_input() and value.type is not None)
 
 
 def _describe(problem: str, nodes: list[ir.Node]) -> str:
-    names = ", ".join(f"'{_name_of(node)}'" for node in nodes[:_NAMES_SHOWN])
+    names = ", ".join(f"'{name_of(node)}'" for node in nodes[:_NAMES_SHOWN])
     more = f" and {len(nodes) - _NAMES_SHOWN} more" if len(nodes) > _NAMES_SHOWN else ""
     return f"{printable(problem)}: {'nodes' if len(nodes) > 1 else 'node'} {names}{more}"
-
-
-def _name_of(node: ir.Node) -> str:
-    return printable(node.name or node.outputs[0].name or "")

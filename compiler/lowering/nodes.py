@@ -7,6 +7,10 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from compiler.dims import Dim, Shape, canonical
+from compiler.shapes import DOMAIN, known_shape, sizes_of
+from sdk.text import printable
+
 _DTYPES = frozenset(
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
 )
@@ -40,6 +44,17 @@ def constant_list(node: ir.Node, position: int, role: str) -> list[Any] | None:
     return list(array.reshape(-1).tolist())
 
 
+def size_list(node: ir.Node, position: int, role: str) -> list[Dim] | None:
+    """An operand whose elements are constants or sizes, or None where it is left out."""
+    value = operand(node, position)
+    if value is None:
+        return None
+    sizes = sizes_of(value)
+    if sizes is None:
+        raise UnsupportedFormError(f"{role} computed at run time")
+    return [canonical(size) for size in sizes.flat]
+
+
 def dtype_of_value(value: ir.Value) -> str:
     if value.dtype is None:
         raise UnsupportedFormError("a value that is not a tensor")
@@ -49,15 +64,25 @@ def dtype_of_value(value: ir.Value) -> str:
     return name
 
 
-def has_static_shape(value: ir.Value) -> bool:
-    return value.shape is not None and value.shape.is_static()
-
-
-def shape_of(value: ir.Value) -> tuple[Any, ...]:
-    if value.shape is None or not value.shape.is_static():
-        raise UnsupportedFormError("a shape that is only known at run time")
-    return tuple(value.shape)
+def shape_of(value: ir.Value) -> Shape:
+    shape = known_shape(value)
+    if shape is None:
+        raise UnsupportedFormError("a shape that cannot be worked out")
+    return shape
 
 
 def is_standard(node: ir.Node) -> bool:
     return node.domain in ("", "ai.onnx")
+
+
+def kind_of(node: ir.Node) -> str:
+    return node.op_type if is_standard(node) else f"{node.domain}.{node.op_type}"
+
+
+def name_of(node: ir.Node) -> str:
+    return printable(node.name or next((value.name for value in node.outputs), None) or "")
+
+
+def describe_node(node: ir.Node) -> str:
+    """Our own operators are named after the node that they were made for."""
+    return f"{'Node' if node.domain == DOMAIN else f'{node.op_type} node'} '{name_of(node)}'"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sdk.executor import GraphExecutor, Tensors
+from sdk.executor import Executor, Tensors
 from sdk.manifest import TensorSpec, static_shape
 from sdk.recipe import Recipe
 from sdk.text import printable
@@ -19,7 +19,7 @@ _GENERATED = 2
 
 
 def samples(
-    executor: GraphExecutor,
+    executor: Executor,
     inputs: Sequence[TensorSpec],
     recipe: Recipe | None,
     pictures: Sequence[Path],

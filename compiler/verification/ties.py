@@ -13,13 +13,13 @@ import onnx_ir as ir
 
 _STEPS = frozenset(
     """ArgMax ArgMin Ceil Equal Floor Greater GreaterOrEqual Less LessOrEqual Mod Round Sign
-    ThresholdedRelu""".split()
+    NonMaxSuppression NonZero ThresholdedRelu TopK Unique""".split()
 )
 
 
 def values_before_steps(graph: ir.Graph, readable: Collection[ir.Value]) -> set[ir.Value]:
     """For each step, the nearest floating-point values before it among the readable ones."""
-    pending = [value for node in graph if _is_step(node) for value in node.inputs]
+    pending = [value for node in graph.all_nodes() if _is_step(node) for value in node.inputs]
     seen: set[ir.Value] = set()
     while pending:
         value = pending.pop()

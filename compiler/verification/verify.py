@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,10 +14,10 @@ import onnx_ir as ir
 from compiler.build import Build
 from compiler.errors import VerificationError
 from compiler.frontends import Source
-from compiler.lowering.graph import describe_node
+from compiler.lowering.nodes import describe_node
 from compiler.verification.samples import samples
 from compiler.verification.ties import values_before_steps
-from compiler.verification.tracing import Trace, Tracer
+from compiler.verification.tracing import Trace, trace, traceable_build
 from sdk.compare import relative_error
 from sdk.executor import Tensors
 from sdk.package import Reference
@@ -64,6 +64,7 @@ class _Comparison:
     def __init__(self, source: Source, built: Build) -> None:
         self._source = source
         self._graph = source.model.graph
+        self._built = built
         self._target = built.target
         self.tolerance = HALF_PRECISION_TOLERANCE if source.half_precision else TOLERANCE
         self.met_ties = False
@@ -75,42 +76,49 @@ class _Comparison:
         if error <= self.tolerance:
             return error, expected
 
-        trace = self._unfused.run(feeds)
-        ours = self._comparable(trace)
-        forced = {str(v.name): ours[v] for v in values_before_steps(self._graph, ours.keys())}
-        if forced:
-            pieces = self._source.run_reference(feeds, [*forced, *expected], forced)
-            error_in_pieces = _worst_error(forced | actual, pieces)
-            if error_in_pieces <= self.tolerance:
-                self.met_ties = True
-                return error_in_pieces, {name: pieces[name] for name in expected}
+        for built in self._traceable_builds():
+            traced = trace(self._graph, built, feeds)
+            ours = self._comparable(traced)
+            forced = {str(v.name): ours[v] for v in values_before_steps(self._graph, ours.keys())}
+            if forced:
+                pieces = self._source.run_reference(feeds, [*forced, *expected], forced)
+                error_in_pieces = _worst_error(forced | actual, pieces)
+                if error_in_pieces <= self.tolerance:
+                    self.met_ties = True
+                    return error_in_pieces, {name: pieces[name] for name in expected}
 
         worst = max(expected, key=lambda name: relative_error(actual[name], expected[name]))
         raise VerificationError(
             f"The compiled model ({self._target.name}) disagrees with ONNX Runtime on {sample}: "
             f"output '{printable(worst)}' {_describe_error(error)}, where at most "
-            f"{self.tolerance:g} passes. {self._first_divergence(feeds, trace, forced)} No package "
-            "was written. Please report this. If the model only behaves on real pictures, or you "
-            "accept the difference, pass --no-verify."
+            f"{self.tolerance:g} passes. {self._first_divergence(feeds, traced, forced)} "
+            "No package was written. Please report this. If the model only behaves on real "
+            "pictures, or you accept the difference, pass --no-verify."
         )
 
-    @cached_property
-    def _unfused(self) -> Tracer:
-        return Tracer(self._graph, self._target, fuse=False)
+    def _traceable_builds(self) -> Iterator[Build]:
+        """A vm build costs no second compile, but fusion may hide the values that matter."""
+        if self._built.executable.trace_layout is not None:
+            yield self._built
+        yield self._unfused
 
-    def _comparable(self, trace: Trace) -> dict[ir.Value, np.ndarray]:
+    @cached_property
+    def _unfused(self) -> Build:
+        return traceable_build(self._graph, self._target, fuse=False)
+
+    def _comparable(self, traced: Trace) -> dict[ir.Value, np.ndarray]:
         names = self._source.tensor_names
-        return {value: array for value, array in trace.values.items() if value.name in names}
+        return {value: array for value, array in traced.values.items() if value.name in names}
 
     def _first_divergence(self, feeds: Tensors, unfused: Trace, forced: Tensors) -> str:
         found = self._diverging_node(feeds, unfused, forced)
         if found is None:
-            fused = Tracer(self._graph, self._target, fuse=True).run(feeds)
+            fused = trace(self._graph, traceable_build(self._graph, self._target, True), feeds)
             found = self._diverging_node(feeds, fused, forced)
         return found or "No node diverges when intermediate values are kept apart in memory."
 
-    def _diverging_node(self, feeds: Tensors, trace: Trace, forced: Tensors) -> str | None:
-        ours = self._comparable(trace)
+    def _diverging_node(self, feeds: Tensors, traced: Trace, forced: Tensors) -> str | None:
+        ours = self._comparable(traced)
         theirs = self._source.run_reference(feeds, [str(value.name) for value in ours], forced)
         for value, array in ours.items():
             error = relative_error(array, theirs[str(value.name)])

@@ -28,6 +28,7 @@ from compiler.kernels.expressions import (
     highest,
     lanes_of,
     lowest,
+    maximum,
     select,
     splat,
 )
@@ -143,7 +144,9 @@ def reduction(
     def write(lines: _Lines) -> None:
         total = lines.join(kind, lambda index, lanes: tensor.load(index, lanes, lines.axis))
         if kind == "mean":
-            total = tirx.div(total, splat(cast(count, source.dtype), lines.lanes))
+            # The processor traps on an integer division by 0.
+            divisor = count if source.dtype.startswith("float") else maximum(count, 1)
+            total = tirx.div(total, splat(cast(divisor, source.dtype), lines.lanes))
         writer.write(lines.kept, total, lines.lanes)
 
     _for_lines(kernel, arranged, kept, write)

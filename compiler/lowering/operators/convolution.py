@@ -8,14 +8,14 @@ from functools import partial
 
 import onnx_ir as ir
 
-from compiler.dims import Dim, ceil_div, round_up
+from compiler.dims import Dim, ceil_div, is_static, round_up
 from compiler.kernels.cpu.convolution import convolution
 from compiler.kernels.cpu.convolution_plan import ConvolutionPlan, pack_weights, plan_convolution
 from compiler.kernels.cpu.staging import Slide
 from compiler.kernels.cpu.window import depthwise_convolution
 from compiler.kernels.epilogue import Epilogue
 from compiler.lowering.context import Lowering
-from compiler.lowering.nodes import attribute, operand
+from compiler.lowering.nodes import UnsupportedFormError, attribute, operand
 from compiler.lowering.operators.images import as_planes, image_operands, slides_of
 from compiler.lowering.operators.registry import lowers
 from compiler.views import View, collapse
@@ -33,6 +33,8 @@ def lower_conv(lowering: Lowering, node: ir.Node) -> None:
 def lower_conv_transpose(lowering: Lowering, node: ir.Node) -> None:
     """The outputs of each phase of the stride are a plain convolution with some of the taps."""
     source, weights, slides, epilogue = _operands(lowering, node)
+    if not is_static(*(slide.padding for slide in slides)):
+        raise UnsupportedFormError("padding that depends on its input's size")
     weights = weights.transpose((0, 2, 1, 3, 4))
     for phases in itertools.product(*(range(slide.stride) for slide in slides)):
         part, taps, phase_slides = epilogue, weights, []
@@ -67,9 +69,14 @@ def _operands(
     lowering: Lowering, node: ir.Node
 ) -> tuple[View, View, tuple[Slide, Slide], Epilogue]:
     source, epilogue = image_operands(lowering, node)
-    if (bias := operand(node, 2)) is not None:
-        epilogue = epilogue.after_adding(lowering.view(bias))
     weights, groups = lowering.view(node.inputs[1]), attribute(node, "group", 1)
+    if not is_static(*weights.shape):
+        raise UnsupportedFormError("weights whose shape is only known at run time")
+    if (bias := operand(node, 2)) is not None:
+        per_filter = lowering.match(lowering.view(bias), epilogue.output.shape[-1:])
+        epilogue = epilogue.after_adding(per_filter)
+    channels = weights.shape[1] * groups if node.op_type == "Conv" else weights.shape[0]
+    source = lowering.match(source, (*source.shape[:-1], channels))
     grouped = as_planes(weights).split(0, (groups, weights.shape[0] // groups))
     return source, grouped, slides_of(node, weights.shape[2:]), epilogue
 
@@ -111,6 +118,7 @@ def launch_convolution(
     packed = _pack(lowering, weights, plan)
     while packed.rank < source.rank:
         packed = packed.insert_axis(batch)
+    packed = lowering.broadcast(packed, (*source.shape[:-3], *packed.shape[-3:]))
     lowering.launch(convolution(lowering.target, plan, source, packed, epilogue))
 
 

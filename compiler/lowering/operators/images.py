@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from compiler import dims
+from compiler.dims import Dim
 from compiler.kernels.cpu.staging import Slide
 from compiler.kernels.epilogue import Epilogue
 from compiler.lowering.context import Lowering
-from compiler.lowering.nodes import UnsupportedFormError, attribute
+from compiler.lowering.nodes import UnsupportedFormError, attribute, shape_of
 from compiler.views import View
 
 
@@ -28,13 +30,21 @@ def image_operands(lowering: Lowering, node: ir.Node) -> tuple[View, Epilogue]:
     """A node's source and result, both as ``(batch, height, width, channels)``."""
     source = lowering.view(node.inputs[0])
     image = channels_last(source)
+    for size in shape_of(node.outputs[0])[2:]:
+        lowering.require(dims.less(0, size), "its input is smaller than its window.")
     return image, lowering.epilogue((0, *range(2, source.rank), 1)).map(channels_last)
+
+
+def pads_of(node: ir.Node, rank: int) -> Sequence[Dim]:
+    """Those of SAME padding can depend on the input's size."""
+    pads: Sequence[Dim] = node.meta.get("pads") or attribute(node, "pads", [0] * 2 * rank)
+    return pads
 
 
 def slides_of(node: ir.Node, window: Sequence[int]) -> tuple[Slide, Slide]:
     rank = len(window)
     strides = attribute(node, "strides", [1] * rank)
     dilations = attribute(node, "dilations", [1] * rank)
-    pads = attribute(node, "pads", [0] * rank)
+    pads = pads_of(node, rank)
     slides = [Slide(window[i], strides[i], dilations[i], pads[i]) for i in range(rank)]
     return (slides[0], slides[1]) if rank == 2 else (Slide(), slides[0])

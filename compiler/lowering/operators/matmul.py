@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
+from compiler.dims import is_static
 from compiler.lowering.context import Lowering
-from compiler.lowering.nodes import UnsupportedFormError, shape_of
+from compiler.lowering.nodes import shape_of
 from compiler.lowering.operators.convolution import POINTWISE, launch_convolution
 from compiler.lowering.operators.registry import lowers
 
@@ -13,8 +15,6 @@ from compiler.lowering.operators.registry import lowers
 @lowers("MatMul", takes_epilogue=True)
 def lower_matmul(lowering: Lowering, node: ir.Node) -> None:
     left, right = map(lowering.view, node.inputs)
-    if left.shape[-1] == 0:
-        raise UnsupportedFormError("an inner dimension of 0")
     epilogue = lowering.epilogue(range(len(shape_of(node.outputs[0]))))
     if right.rank == 1:
         right = right.insert_axis(1)
@@ -23,7 +23,14 @@ def lower_matmul(lowering: Lowering, node: ir.Node) -> None:
         left = left.insert_axis(0)
         epilogue = epilogue.map(lambda view: view.insert_axis(view.rank - 1))
 
-    left = left.broadcast((*epilogue.output.shape[:-1], left.shape[-1]))
+    inner = right.shape[-2] if is_static(right.shape[-2]) else left.shape[-1]
+    left = lowering.match(left, (*left.shape[:-1], inner))
+    right = lowering.match(right, (*right.shape[:-2], inner, right.shape[-1]))
+    if inner == 0:
+        zero = lowering.constant(np.zeros((), left.dtype))
+        left = zero.broadcast((*left.shape[:-1], 1))
+        right = zero.broadcast((*right.shape[:-2], 1, right.shape[-1]))
+    left = lowering.broadcast(left, (*epilogue.output.shape[:-1], left.shape[-1]))
     while 2 < right.rank < left.rank:
         right = right.insert_axis(0)
     rank = right.rank

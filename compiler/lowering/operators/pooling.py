@@ -7,7 +7,7 @@ import onnx_ir as ir
 from compiler.kernels.cpu.window import average_pool, max_pool
 from compiler.lowering.context import Lowering
 from compiler.lowering.nodes import UnsupportedFormError, attribute
-from compiler.lowering.operators.images import image_operands, slides_of
+from compiler.lowering.operators.images import image_operands, pads_of, slides_of
 from compiler.lowering.operators.registry import lowers
 
 
@@ -28,6 +28,6 @@ def lower_average_pool(lowering: Lowering, node: ir.Node) -> None:
     height, width = source.shape[1:3]
     counted = (0, height), (0, width)
     if attribute(node, "count_include_pad", 0):
-        bottom, right = [0, *attribute(node, "pads", [0, 0] * len(window))[len(window) :]][-2:]
+        bottom, right = [0, *pads_of(node, len(window))[len(window) :]][-2:]
         counted = (-slides[0].padding, height + bottom), (-slides[1].padding, width + right)
     lowering.launch(average_pool(lowering.target, source, slides, counted, epilogue))

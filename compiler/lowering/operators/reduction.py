@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
+from compiler import dims
 from compiler.kernels.cpu.reduction import index_of_extreme, reduction, softmax
 from compiler.lowering.context import Lowering
 from compiler.lowering.nodes import attribute, constant_list
@@ -36,6 +37,7 @@ def lower_reduce(lowering: Lowering, node: ir.Node) -> None:
 def lower_index_of_extreme(lowering: Lowering, node: ir.Node) -> None:
     source = lowering.view(node.inputs[0])
     axis = attribute(node, "axis", 0) % source.rank
+    lowering.require(dims.less(0, source.shape[axis]), "its axis is empty.")
     order, with_reduced_axes = _result_layout(node, source, [axis])
     output = with_reduced_axes(lowering.result(node.outputs[0], order))
     largest, last = node.op_type == "ArgMax", bool(attribute(node, "select_last_index", 0))

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from compiler.lowering.arena import ALIGNMENT, plan_arena
+from compiler.executors.arena import ALIGNMENT, plan_arena
 from compiler.views import Storage
 
 

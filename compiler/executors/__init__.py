@@ -1,0 +1,1 @@
+"""Turns a program into a Relax VM executable, in one of two ways."""

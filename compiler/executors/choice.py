@@ -1,0 +1,69 @@
+"""Which executor a model needs, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from compiler import dims, shapes
+from compiler.errors import CompileError
+from compiler.kernels.builder import Address, Kernel
+from compiler.lowering.nodes import describe_node, shape_of
+from compiler.lowering.program import Program
+from sdk.text import printable
+
+
+def choose_executor(
+    wanted: str, graph: ir.Graph, program: Program, say: Callable[[str], None]
+) -> str:
+    if _is_static(program):
+        return "vm" if wanted == "vm" else "graph"
+    reason, way_out = _first_dynamic_part(graph)
+    if wanted == "graph":
+        raise CompileError(
+            f"The graph executor needs static shapes and no control flow, but {reason}. "
+            f"Use --executor auto or vm{way_out}."
+        )
+    say(f"Using the vm executor, because {reason}.")
+    return "vm"
+
+
+def _is_static(program: Program) -> bool:
+    return not any(view.symbols for view in (*program.inputs, *program.outputs)) and all(
+        isinstance(step, Kernel)
+        and all(
+            isinstance(each, Address) and dims.is_static(each.offset, each.storage.size)
+            for each in step.arguments
+        )
+        for step in program.steps
+    )
+
+
+def _first_dynamic_part(graph: ir.Graph) -> tuple[str, str]:
+    for value in graph.inputs:
+        shape = shape_of(value)
+        if not dims.is_static(*shape):
+            named = ", ".join(printable(getattr(size, "label", str(size))) for size in shape)
+            pinned = ",".join(str(dims.estimate(size)) for size in shape)
+            return (
+                f"the input {_quoted(value)} has open dimensions, [{named}]",
+                f", or fix them, as in --shape {printable(str(value.name))}={pinned}",
+            )
+    cut = ", or end the graph before that node with --output TENSOR"
+    for node in graph:
+        if node.domain == shapes.DOMAIN:
+            continue
+        for value in node.outputs:
+            if not dims.is_static(*shapes.known_shape(value) or ()):
+                made = f"{_quoted(value)}, made by {describe_node(node)},"
+                return f"the shape of {made} depends on the data", cut
+        if node.op_type in ("If", "Loop"):
+            return f"{_quoted(node.outputs[0])} comes from {describe_node(node)}", cut
+    reader = next((node for node in graph if node.domain == shapes.DOMAIN and node.inputs), None)
+    source = reader and reader.inputs[0]
+    return f"{_quoted(source) if source else 'a tensor'} gives sizes at run time", ""
+
+
+def _quoted(value: ir.Value) -> str:
+    return f"'{printable(str(value.name))}'"

@@ -1,0 +1,76 @@
+"""A lowered model: steps in the order they run, over storages that have no addresses yet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from compiler.dims import Dim
+from compiler.kernels.builder import Kernel
+from compiler.shapes import Requirement
+from compiler.views import Storage, View
+
+
+@dataclass(eq=False)
+class Read:
+    """Gives a symbol the value of a tensor's first element, within ``LARGEST_SIZE``."""
+
+    symbol: Dim
+    view: View
+
+
+@dataclass(eq=False)
+class Assign:
+    """Gives symbols new values, all at once."""
+
+    values: dict[Dim, Dim]
+
+
+@dataclass(eq=False)
+class Grow:
+    """Makes a storage hold at least this many bytes, and keeps its contents."""
+
+    storage: Storage
+    size: Dim
+
+
+@dataclass(eq=False)
+class Branch:
+    condition: Dim
+    then: list[Step]
+    otherwise: list[Step]
+
+
+@dataclass(eq=False)
+class Repeat:
+    """Runs the body while the condition, which the body changes, is not 0."""
+
+    condition: Dim
+    body: list[Step]
+
+
+Step: TypeAlias = Kernel | Requirement | Read | Assign | Grow | Branch | Repeat
+
+
+@dataclass
+class Program:
+    inputs: list[View] = field(default_factory=list)
+    outputs: list[View] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    constants: dict[Storage, NDArray[Any]] = field(default_factory=dict)
+    # The graph's values that exist in memory, in the order they are made.
+    values: dict[ir.Value, View] = field(default_factory=dict)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """Those outside loops and branches."""
+        return [step for step in self.steps if isinstance(step, Kernel)]
+
+
+def blocks_of(step: Step) -> list[list[Step]]:
+    if isinstance(step, Branch):
+        return [step.then, step.otherwise]
+    return [step.body] if isinstance(step, Repeat) else []

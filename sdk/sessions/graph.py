@@ -1,0 +1,31 @@
+"""The graph executor: every shape is static, and the kernels write the caller's new arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdk import memory
+from sdk.manifest import byte_size, static_shape
+from sdk.sessions.base import LoadedVariant, Session, Tensors
+
+
+class GraphSession(Session):
+    def __init__(self, variant: LoadedVariant) -> None:
+        super().__init__(variant)
+        self._outputs = [
+            (spec.name, np.dtype(spec.dtype), static_shape(spec), byte_size(spec))
+            for spec in variant.outputs
+        ]
+
+    def run(self, inputs: Sequence[NDArray[Any]]) -> Tensors:
+        outputs: Tensors = {}
+        buffers = []
+        for name, dtype, shape, size in self._outputs:
+            buffers.append(memory.allocate(size or 1))
+            outputs[name] = np.ndarray(shape, dtype, buffers[-1])
+        self._call(inputs, *buffers)
+        return outputs

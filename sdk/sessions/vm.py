@@ -1,0 +1,95 @@
+"""The vm executor: the code places tensors in the arena, which grows and shrinks with the need."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdk import memory
+from sdk.errors import InputError
+from sdk.memory import Bytes
+from sdk.sessions.base import LoadedVariant, Session, Tensors
+
+# Pages cost nothing until they are touched, and too small an arena costs a restart of the call.
+_GROWTH = 4
+# After this many calls in a row that used a small part of the arena's pages, they are given back.
+_CALLS_BEFORE_SHRINKING = 32
+_SMALL_BYTES = 32 << 20
+
+
+class VmSession(Session):
+    def __init__(self, variant: LoadedVariant) -> None:
+        super().__init__(variant)
+        self._open_axes = [
+            (number, axis)
+            for number, spec in enumerate(variant.inputs)
+            for axis, size in enumerate(spec.shape)
+            if isinstance(size, str)
+        ]
+        self._touched_bytes = self._small_calls = 0
+
+    def run(self, inputs: Sequence[NDArray[Any]]) -> Tensors:
+        outputs = self._copy_outputs(self._execute(inputs, keep_all=False))
+        self._shrink_when_idle()
+        return outputs
+
+    def trace(self, inputs: Sequence[NDArray[Any]]) -> tuple[Tensors, Bytes, list[int]]:
+        """Run without reusing memory. Also returns the arena, and numbers that locate values."""
+        answer = self._execute(inputs, keep_all=True)
+        outputs, arena = self._copy_outputs(answer), self._arena
+        self._replace_arena(self.variant.arena_bytes)
+        return outputs, arena, list(answer)
+
+    def _execute(self, inputs: Sequence[NDArray[Any]], keep_all: bool) -> Iterator[int]:
+        sizes = [inputs[number].shape[axis] for number, axis in self._open_axes]
+        while True:
+            try:
+                return iter(self._call(inputs, *sizes, self._arena.size, int(keep_all)))
+            except MemoryError:
+                needed = self._used_bytes()
+                if needed <= self._arena.size:
+                    raise
+            # A model changes nothing but its arena, so the call can simply start again.
+            self._replace_arena(self.variant.arena_bytes)
+            self._touched_bytes = 0
+            self._replace_arena(min(needed * _GROWTH, _require_room(needed)))
+
+    def _copy_outputs(self, answer: Iterator[int]) -> Tensors:
+        outputs = {}
+        for spec in self.variant.outputs:
+            start, *shape = itertools.islice(answer, 1 + len(spec.shape))
+            try:
+                stored: NDArray[Any] = np.ndarray(shape, spec.dtype, self._arena, start)
+            except ValueError as error:  # Empty, but with other dimensions too large for numpy.
+                raise InputError(f"This input gives an output the shape {shape}.") from error
+            if stored.nbytes > _SMALL_BYTES:
+                _require_room(stored.nbytes)
+            outputs[spec.name] = stored.copy()
+        return outputs
+
+    def _used_bytes(self) -> int:
+        return int(self._arena[:8].view(np.int64)[0])
+
+    def _shrink_when_idle(self) -> None:
+        used = self._used_bytes()
+        self._touched_bytes = max(self._touched_bytes, used)
+        is_small = self._touched_bytes > max(used * _GROWTH, _SMALL_BYTES)
+        self._small_calls = self._small_calls + 1 if is_small else 0
+        if self._small_calls >= _CALLS_BEFORE_SHRINKING:
+            self._replace_arena(self._arena.size)
+            self._touched_bytes = 0
+
+
+def _require_room(size: int) -> int:
+    """Return the free memory. Using more would have the system end the process."""
+    room = memory.available_bytes()
+    if size > room:
+        raise InputError(
+            f"This input needs at least {size / 1e6:,.0f} MB of memory, and {room / 1e6:,.0f} MB "
+            "are free. Use a smaller input, or check the inputs that give sizes and counts."
+        )
+    return room

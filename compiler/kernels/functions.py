@@ -15,6 +15,7 @@ from compiler.kernels.expressions import (
     at_most,
     cast,
     element_type,
+    lanes_of,
     like,
     reinterpret,
     select,
@@ -112,6 +113,17 @@ def mish(kernel: KernelBuilder, x: Expr) -> Expr:
     e = kernel.let(exp(kernel, kernel.let(at_most(x, 20.0))))
     n = kernel.let(e * (e + 2.0))
     return x * (n / (n + 2.0))
+
+
+def from_c_library(kernel: KernelBuilder, name: str, x: Expr) -> Expr:
+    """A lane at a time. TVM's own versions of the rarer functions lose digits."""
+    dtype, lanes, x = element_type(x), lanes_of(x), kernel.let(x)
+    symbol = name + "f" if dtype == "float32" else name
+    numbers = kernel.scratch(dtype, lanes)
+    numbers.store(0, x)
+    with kernel.loop(lanes) as lane:
+        numbers.store(lane, tirx.call_pure_extern(dtype, symbol, numbers.load(lane)))
+    return numbers.load(0, lanes)
 
 
 def _split_exp(kernel: KernelBuilder, x: Expr, shift: int = 0, sign: int = 1) -> tuple[Expr, Expr]:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
+import numpy as np
 import onnx_ir as ir
 from tvm import tirx
 
@@ -50,6 +51,10 @@ def _plain(function: Callable[..., Expr]) -> Callable[..., Expr]:
 
 def _transcendental(function: Callable[[KernelBuilder, Expr], Expr]) -> Callable[..., Expr]:
     return lambda site, x: function(site.kernel, x)
+
+
+def _from_c_library(site: Site, x: Expr) -> Expr:
+    return functions.from_c_library(site.kernel, site.node.op_type.lower(), x)
 
 
 def _safe_divisor(site: Site, divisor: Expr) -> Expr:
@@ -138,10 +143,35 @@ def _is_infinite(site: Site, x: Expr) -> Expr:
     return reduce(tirx.Or, tests, like(False, tirx.EQ(x, x)))
 
 
+def _shift(site: Site, x: Expr, amount: Expr) -> Expr:
+    """Shifting by the whole width or more is undefined in LLVM. In ONNX it leaves the fill."""
+    last = np.iinfo(element_type(x)).bits - 1
+    fits = site.let(tirx.And(amount >= 0, amount <= last))
+    amount = site.let(select(fits, amount, last))
+    if attribute(site.node, "direction") == "LEFT":
+        return select(fits, x << amount, 0)
+    return x >> amount if element_type(x).startswith("int") else select(fits, x >> amount, 0)
+
+
+def _shrink(site: Site, x: Expr) -> Expr:
+    real = x if _is_float(x) else site.let(cast(x, "float64"))
+    bias, bound = site.number("bias", 0.0), site.number("lambd", 0.5)
+    shrunk = select(real < -bound, real + bias, select(real > bound, real - bias, 0.0))
+    return cast(shrunk, element_type(x))
+
+
 FORMULAS: dict[str, Callable[..., Expr]] = {
+    **dict.fromkeys(
+        "Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Expm1 Log1p".split(), _from_c_library
+    ),
     "Abs": _plain(lambda x: tirx.abs(x) if _is_float(x) else select(x < 0, 0 - x, x)),
     "Add": _plain(operator.add),
     "And": _plain(tirx.And),
+    "BitShift": _shift,
+    "BitwiseAnd": _plain(operator.and_),
+    "BitwiseNot": _plain(operator.invert),
+    "BitwiseOr": _plain(operator.or_),
+    "BitwiseXor": _plain(operator.xor),
     "Cast": lambda site, x: cast(x, dtype_of_value(site.node.outputs[0])),
     "Ceil": _plain(tirx.ceil),
     "Celu": lambda site, x: _exponential_unit(
@@ -186,6 +216,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
         _exponential_unit(site, x, site.number("alpha", 1.6732631921768188))
         * site.number("gamma", 1.0507010221481323)
     ),
+    "Shrink": _shrink,
     "Sigmoid": _transcendental(functions.sigmoid),
     "Sign": _plain(_sign),
     "Sin": _plain(tirx.sin),

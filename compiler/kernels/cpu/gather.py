@@ -1,36 +1,49 @@
-"""Gather."""
+"""The Gather family. Indices must be in range; negative ones count from the end."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from compiler.kernels.builder import Kernel, KernelBuilder
 from compiler.kernels.cpu.elementwise import fill
 from compiler.kernels.epilogue import Epilogue
-from compiler.kernels.expressions import (
-    Expr,
-    Index,
-    cast,
-    select,
-)
+from compiler.kernels.expressions import Expr, Index, cast, lanes_of, positions, select
+from compiler.kernels.memory import Tensor
 from compiler.targets import Target
 from compiler.views import View
 
 
-def gather(target: Target, source: View, indices: View, axis: int, epilogue: Epilogue) -> Kernel:
-    """The indices must be in range; negative ones count from the end."""
-    kernel = KernelBuilder("gather", target)
-    data, picks = kernel.bind(source), kernel.bind(indices)
-    stop = axis + indices.rank
+def gather(target: Target, source: View, picks: Sequence[View], epilogue: Epilogue) -> Kernel:
+    """Each of ``picks`` has the output's shape, and indexes one of the source's last axes.
 
-    def sample(index: list[Index], vector_axis: int, lanes: int) -> Expr:
-        if axis <= vector_axis < stop:
-            pick = picks.load(index[axis:stop], lanes, vector_axis - axis)
-            along = axis
-        else:
-            pick = picks.load(index[axis:stop])
-            along = vector_axis if vector_axis < axis else vector_axis - indices.rank + 1
-        pick = kernel.let(cast(pick, "int64"))
-        position = kernel.let(select(pick < 0, pick + data.shape[axis], pick))
-        return data.load([*index[:axis], position, *index[stop:]], lanes, along)
+    The source's axes before those are the output's own, with stride 0 where it does not vary.
+    """
+    kernel = KernelBuilder("gather", target)
+    data, pickers = kernel.bind(source), [kernel.bind(view) for view in picks]
+
+    def sample(index: list[Index], axis: int, lanes: int) -> Expr:
+        picked = locate(kernel, data, pickers, index, axis, lanes)
+        if any(lanes_of(position) > 1 for position in picked):
+            index[axis] = positions(index[axis], lanes)
+        return data.load([*index, *picked], lanes, axis)
 
     fill(kernel, epilogue, sample)
     return kernel.finish()
+
+
+def locate(
+    kernel: KernelBuilder,
+    data: Tensor,
+    pickers: Sequence[Tensor],
+    index: Sequence[Index],
+    axis: int,
+    lanes: int,
+) -> list[Expr]:
+    """The positions along the picked axes: scalars where a whole vector shares them."""
+    found = []
+    for picker, size in zip(pickers, data.shape[len(index) :], strict=True):
+        stride = picker.strides[axis]
+        width = 1 if isinstance(stride, int) and stride == 0 else lanes
+        pick = kernel.let(cast(picker.load(index, width, axis), "int64"))
+        found.append(kernel.let(select(pick < 0, pick + size, pick)))
+    return found

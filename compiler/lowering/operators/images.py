@@ -41,10 +41,14 @@ def pads_of(node: ir.Node, rank: int) -> Sequence[Dim]:
     return pads
 
 
-def slides_of(node: ir.Node, window: Sequence[int]) -> tuple[Slide, Slide]:
+def all_slides_of(node: ir.Node, window: Sequence[int]) -> list[Slide]:
     rank = len(window)
     strides = attribute(node, "strides", [1] * rank)
     dilations = attribute(node, "dilations", [1] * rank)
     pads = pads_of(node, rank)
-    slides = [Slide(window[i], strides[i], dilations[i], pads[i]) for i in range(rank)]
-    return (slides[0], slides[1]) if rank == 2 else (Slide(), slides[0])
+    return [Slide(window[i], strides[i], dilations[i], pads[i]) for i in range(rank)]
+
+
+def slides_of(node: ir.Node, window: Sequence[int]) -> tuple[Slide, Slide]:
+    slides = all_slides_of(node, window)
+    return (slides[0], slides[1]) if len(slides) == 2 else (Slide(), slides[0])

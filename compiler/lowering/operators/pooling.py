@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from compiler import dims
+from compiler.kernels.cpu.pool_indices import max_pool_with_indices
 from compiler.kernels.cpu.window import average_pool, max_pool
 from compiler.lowering.context import Lowering
-from compiler.lowering.nodes import UnsupportedFormError, attribute
-from compiler.lowering.operators.images import image_operands, pads_of, slides_of
+from compiler.lowering.nodes import attribute, shape_of
+from compiler.lowering.operators.images import all_slides_of, image_operands, pads_of, slides_of
 from compiler.lowering.operators.registry import lowers
 
 
 @lowers("MaxPool", takes_epilogue=True)
 def lower_max_pool(lowering: Lowering, node: ir.Node) -> None:
     if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
-        raise UnsupportedFormError("its indices as an output")
+        _lower_with_indices(lowering, node)
+        return
     source, epilogue = image_operands(lowering, node)
     slides = slides_of(node, attribute(node, "kernel_shape"))
     lowering.launch(max_pool(lowering.target, source, slides, epilogue))
@@ -31,3 +34,16 @@ def lower_average_pool(lowering: Lowering, node: ir.Node) -> None:
         bottom, right = [0, *pads_of(node, len(window))[len(window) :]][-2:]
         counted = (-slides[0].padding, height + bottom), (-slides[1].padding, width + right)
     lowering.launch(average_pool(lowering.target, source, slides, counted, epilogue))
+
+
+def _lower_with_indices(lowering: Lowering, node: ir.Node) -> None:
+    source = lowering.view(node.inputs[0])
+    for size in shape_of(node.outputs[0])[2:]:
+        lowering.require(dims.less(0, size), "its input is smaller than its window.")
+    order = (0, *range(2, source.rank), 1)
+    values, indices = (lowering.result(value, order).transpose(order) for value in node.outputs)
+    slides = all_slides_of(node, attribute(node, "kernel_shape"))
+    source, column_major = source.transpose(order), bool(attribute(node, "storage_order", 0))
+    lowering.launch(
+        max_pool_with_indices(lowering.target, source, slides, values, indices, column_major)
+    )

@@ -1,0 +1,42 @@
+"""Serial checks of a tensor's numbers, which run before the kernel that relies on them.
+
+The message is an operand, a C format string, so that all nodes can share one kernel.
+"""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from compiler import dims
+from compiler.dims import Dim
+from compiler.kernels.builder import Kernel, KernelBuilder
+from compiler.kernels.cpu.loops import nested
+from compiler.kernels.expressions import cast
+from compiler.targets import Target
+from compiler.views import View, collapse
+
+
+def check_indices(target: Target, indices: View, lowest: Dim, size: Dim, message: View) -> Kernel:
+    """Fails with an index and the size unless ``lowest <= index < size`` throughout."""
+    kernel = KernelBuilder("check_indices", target)
+    for axis, stride in enumerate(indices.strides):
+        if stride == 0:
+            indices = indices.slice(axis, 0, dims.minimum(indices.shape[axis], 1))
+    picks = kernel.bind(collapse([indices.transpose(indices.order)])[0])
+    text = kernel.bind(message)
+    low, high = kernel.size(lowest), kernel.size(size)
+    with nested(kernel, picks.shape) as index:
+        pick = kernel.let(cast(picks.load(index), "int64"))
+        with kernel.when(tirx.Or(pick < low, pick >= high)):
+            kernel.fail(text.memory.address(text.offset), [pick, high])
+    return kernel.finish()
+
+
+def check_fraction(target: Target, number: View, message: View) -> Kernel:
+    """Fails unless a scalar is between 0 and 1."""
+    kernel = KernelBuilder("check_fraction", target)
+    given, text = kernel.bind(number), kernel.bind(message)
+    value = kernel.let(given.memory.load(given.offset))
+    with kernel.when(tirx.Not(tirx.And(value >= 0.0, value <= 1.0))):
+        kernel.fail(text.memory.address(text.offset), [])
+    return kernel.finish()

@@ -1,0 +1,49 @@
+"""Range and running totals."""
+
+from __future__ import annotations
+
+from compiler.dims import ceil_div
+from compiler.kernels.builder import Kernel, KernelBuilder
+from compiler.kernels.cpu.elementwise import fill
+from compiler.kernels.epilogue import Epilogue
+from compiler.kernels.expressions import Expr, Index, cast, constant, positions, splat
+from compiler.targets import Target
+from compiler.views import View, collapse
+
+
+def arithmetic_series(target: Target, start: View, step: View, epilogue: Epilogue) -> Kernel:
+    kernel = KernelBuilder("arithmetic_series", target)
+    scalars = [kernel.bind(start), kernel.bind(step)]
+
+    def sample(index: list[Index], axis: int, lanes: int) -> Expr:
+        first, delta = (splat(scalar.memory.load(scalar.offset), lanes) for scalar in scalars)
+        return cast(positions(index[0], lanes), start.dtype) * delta + first
+
+    fill(kernel, epilogue, sample)
+    return kernel.finish()
+
+
+def running_total(
+    target: Target, source: View, axis: int, output: View, *, multiply: bool, exclusive: bool
+) -> Kernel:
+    """Each lane totals a line of its own, in order."""
+    kernel = KernelBuilder("running_total", target)
+    others = [other for other in source.order if other != axis]
+    views = collapse([view.transpose([*others, axis]) for view in (source, output)], 0, len(others))
+    data, result = map(kernel.bind, views)
+    *outer, inner, length = data.shape
+    lanes = 1 if source.order[-1] == axis else kernel.lanes(source.dtype)
+
+    with kernel.parallel([*outer, ceil_div(inner, lanes)], source.size) as (*position, block):
+        start, count = kernel.block_of(block, lanes, inner)
+
+        def total_lines(at: Index, width: int) -> None:
+            total = kernel.register(constant(int(multiply), source.dtype, width))
+            with kernel.loop(length) as step:
+                index = [*position, start + at, step]
+                before, term = kernel.let(total.get()), data.load(index, width, -2)
+                total.set(before * term if multiply else before + term)
+                result.store(index, before if exclusive else total.get(), -2)
+
+        kernel.for_vectors(count, inner, lanes, total_lines)
+    return kernel.finish()

@@ -1,0 +1,81 @@
+"""Operators that read an image between its pixels: RoiAlign and GridSample."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from compiler.dims import estimate
+from compiler.kernels.cpu.grid_sample import PADDINGS, TAPS, Interpolation, grid_sample
+from compiler.kernels.cpu.roi_align import Pooling, roi_align
+from compiler.kernels.epilogue import Epilogue
+from compiler.lowering.context import Lowering
+from compiler.lowering.nodes import UnsupportedFormError, attribute
+from compiler.lowering.operators.checks import require_indices
+from compiler.lowering.operators.registry import lowers
+from compiler.views import View
+
+# Fewer channels than this are read where they lie, at any stride.
+_CHANNELS_WORTH_A_COPY = 4
+
+
+@lowers("RoiAlign", takes_epilogue=True)
+def lower_roi_align(lowering: Lowering, node: ir.Node) -> None:
+    source, boxes, images = map(lowering.view, node.inputs)
+    if (source.rank, boxes.rank, images.rank) != (4, 2, 1):
+        raise UnsupportedFormError("inputs whose ranks are not 4, 2 and 1")
+    rules = ("half_pixel", "output_half_pixel")
+    pooling = Pooling(
+        spatial_scale=attribute(node, "spatial_scale", 1.0),
+        sampling_ratio=max(attribute(node, "sampling_ratio", 0), 0),
+        half_pixel=_choice(node, "coordinate_transformation_mode", rules[0], rules) == rules[0],
+        maximum=_choice(node, "mode", "avg", ("avg", "max")) == "max",
+    )
+    source, epilogue = _channels_last(lowering, source)
+    regions = epilogue.output.shape[0]
+    boxes, images = lowering.match(boxes, (regions, 4)), lowering.match(images, (regions,))
+    require_indices(lowering, images, source.shape[0], "batch index", negative=False)
+    lowering.launch(roi_align(lowering.target, source, boxes, images, pooling, epilogue))
+
+
+@lowers("GridSample", takes_epilogue=True)
+def lower_grid_sample(lowering: Lowering, node: ir.Node) -> None:
+    source, grid = map(lowering.view, node.inputs)
+    if source.rank < 3 or grid.rank != source.rank:
+        raise UnsupportedFormError(f"a grid of rank {grid.rank} for an image of rank {source.rank}")
+    how = Interpolation(
+        mode=_choice(node, "mode", "linear", TAPS),
+        padding=_choice(node, "padding_mode", "zeros", PADDINGS),
+        align_corners=bool(attribute(node, "align_corners", 0)),
+    )
+    source, epilogue = _channels_last(lowering, source)
+    *points, _ = epilogue.output.shape
+    source, axes = lowering.match(source, (points[0], *source.shape[1:])), source.rank - 2
+    # ONNX lists a point's coordinates innermost axis first.
+    grid = lowering.match(grid, (*points, axes)).slice(grid.rank - 1, axes - 1, axes, -1)
+    lowering.launch(grid_sample(lowering.target, source, grid, how, epilogue))
+
+
+def with_dense_channels(lowering: Lowering, image: View) -> View:
+    """A channels-last view whose channels can be read as vectors."""
+    if image.strides[-1] == 1 or estimate(image.shape[-1]) < _CHANNELS_WORTH_A_COPY:
+        return image
+    dense = View.allocate(image.dtype, image.shape)
+    lowering.copy(image, dense)
+    return dense
+
+
+def _channels_last(lowering: Lowering, source: View) -> tuple[View, Epilogue]:
+    if not source.dtype.startswith("float"):
+        raise UnsupportedFormError(f"an image of {source.dtype}")
+    order = (0, *range(2, source.rank), 1)
+    epilogue = lowering.epilogue(order).map(lambda view: view.transpose(order))
+    return with_dense_channels(lowering, source.transpose(order)), epilogue
+
+
+def _choice(node: ir.Node, name: str, default: str, choices: Collection[str]) -> str:
+    chosen = str(attribute(node, name, default))
+    if chosen not in choices:
+        raise UnsupportedFormError(f"{name} {chosen!r}")
+    return chosen

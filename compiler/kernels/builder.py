@@ -236,6 +236,19 @@ class KernelBuilder:
             return start, size
         return start, self.let(minimum(total - start, size))
 
+    def even_block_of(
+        self, number: Index, size: int, total: Index, multiple: int = 1
+    ) -> tuple[Index, Index]:
+        """As ``block_of``, where ``size`` could not be fitted to a total that was not known."""
+        if isinstance(total, int):
+            return self.block_of(number, size, total)
+        blocks = self.let(tirx.truncdiv(total + (size - 1), size))
+        even = self.let(
+            tirx.truncdiv(total + (blocks * multiple - 1), blocks * multiple) * multiple
+        )
+        start = self.let(number * even)
+        return start, self.let(minimum(total - start, even))
+
     def for_vectors(
         self, count: Index, total: Index, lanes: int, body: Callable[[Index, int], None]
     ) -> None:

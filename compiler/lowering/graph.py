@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import onnx_ir as ir
@@ -104,7 +104,7 @@ def _lower_group(lowering: Lowering, group: Group) -> None:
         lowering.write(lowering.epilogue(_order_of_operands(lowering, group)))
 
 
-def _order_of_operands(lowering: Lowering, group: Group) -> Iterable[int]:
+def _order_of_operands(lowering: Lowering, group: Group) -> Sequence[int]:
     rank = len(shape_of(group.output))
     views = (lowering.program.values.get(value) for value in group.operands)
     computed = [view for view in views if view and view.storage not in lowering.program.constants]

@@ -48,7 +48,8 @@ class VmSession(Session):
         sizes = [inputs[number].shape[axis] for number, axis in self._open_axes]
         while True:
             try:
-                return iter(self._call(inputs, *sizes, self._arena.size, int(keep_all)))
+                answer: Sequence[int] = self._call(inputs, *sizes, self._arena.size, int(keep_all))
+                return iter(answer)
             except MemoryError:
                 needed = self._used_bytes()
                 if needed <= self._arena.size:

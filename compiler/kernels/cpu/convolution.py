@@ -6,12 +6,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from compiler.dims import ceil_div, is_static
+from compiler.dims import Dim, ceil_div, is_static
 from compiler.kernels.builder import Kernel, KernelBuilder, count_all
 from compiler.kernels.cpu.convolution_plan import ConvolutionPlan
 from compiler.kernels.cpu.staging import Patch, stage_pixels, stage_planes
 from compiler.kernels.epilogue import Epilogue, Writer
-from compiler.kernels.expressions import Index, constant, equal, minimum, splat
+from compiler.kernels.expressions import (
+    Expr,
+    Index,
+    constant,
+    equal,
+    maximum,
+    minimum,
+    select,
+    splat,
+)
 from compiler.kernels.memory import Register, Tensor
 from compiler.targets import Target
 from compiler.views import View
@@ -59,6 +68,7 @@ class _Convolution:
             and not self.columns.unfolded
         )
         self.band_tiles = self.columns.outputs // plan.pixels
+        self.tile_sizes = _tile_sizes(epilogue.output.shape[-2], plan.pixels)
 
     def write(self) -> None:
         kernel, plan = self.kernel, self.plan
@@ -71,8 +81,8 @@ class _Convolution:
                 *image, band_row, band_column, panel = kernel.unravel(task, counts)
                 patch = Patch(
                     image,
-                    *kernel.block_of(band_row, self.rows.outputs, height),
-                    *kernel.block_of(band_column, self.columns.outputs, width),
+                    *kernel.even_block_of(band_row, self.rows.outputs, height),
+                    *kernel.even_block_of(band_column, self.columns.outputs, width),
                 )
                 if plan.staged:
                     # A thread's tasks are consecutive, so a band is staged once for all panels.
@@ -91,8 +101,6 @@ class _Convolution:
 
     def _stage(self, patch: Patch) -> None:
         kernel = self.kernel
-        if not is_static(self.writer.output.shape[-2]):
-            patch = replace(patch, width=ceil_div(patch.width, self.plan.pixels) * self.plan.pixels)
         if self.planar:
             stage_planes(kernel, self.source, self.plan.band, patch, self.band)
             return
@@ -113,34 +121,41 @@ class _Convolution:
 
     def _row(self, patch: Patch, panel: Index, chunk: Index, row: Index) -> None:
         kernel, plan = self.kernel, self.plan
-        with kernel.loop(kernel.let(ceil_div(patch.width, plan.pixels))) as tile:
-            column = kernel.let(tile * plan.pixels)
-            pixels = kernel.let(minimum(patch.width - column, plan.pixels))
+        tiles = kernel.let(ceil_div(patch.width, plan.pixels))
+        lent = self._lent_to_last_tile(patch.width, tiles)
+        with kernel.loop(tiles) as tile:
+            column, stop = (
+                kernel.let(at * plan.pixels - _only_if(equal(at, tiles - 1), lent))
+                for at in (tile, tile + 1)
+            )
+            pixels = kernel.let(minimum(stop, patch.width) - column)
             number = kernel.let(row * self.band_tiles + tile)
             sums = 0 if self.chunks == 1 else kernel.let(number * (plan.pixels * plan.panel))
 
-            def accumulate(count: int, first: Index = 0) -> None:
-                window = self._window(patch, chunk, row, column + first)
-                weights = (*patch.batch, panel)
-                self._accumulate(count, window, weights, chunk, sums + first * plan.panel, number)
+            def accumulate(counts: Sequence[int]) -> None:
+                """Has code for tiles of each of these sizes. 1 serves any size, pixel by pixel."""
+                count, *smaller = counts
+                if smaller:
+                    rest = partial(accumulate, smaller)
+                    kernel.branch(equal(pixels, count), partial(accumulate, [count]), rest)
+                    return
+                with kernel.loop(pixels if count == 1 < plan.pixels else 1) as first:
+                    window = self._window(patch, chunk, row, column + first)
+                    place = sums + first * plan.panel
+                    self._accumulate(count, window, (*patch.batch, panel), chunk, place, number)
 
-            def one_by_one() -> None:
-                with kernel.loop(pixels) as pixel:
-                    accumulate(1, pixel)
-
-            width = self.writer.output.shape[-2]
-            whole_tile = partial(accumulate, plan.pixels)
-            if is_static(width) and width % plan.pixels:
-                tail = partial(accumulate, width % plan.pixels)
-                kernel.branch(equal(pixels, plan.pixels), whole_tile, tail)
-            elif is_static(width) or plan.staged:
-                whole_tile()
-            else:
-                kernel.branch(equal(pixels, plan.pixels), whole_tile, one_by_one)
-
+            accumulate(self.tile_sizes)
             with kernel.when(equal(chunk, self.chunks - 1)):
                 corner = [*patch.batch, patch.top + row, patch.left + column]
                 self._finish(corner, pixels, panel, sums)
+
+    def _lent_to_last_tile(self, width: Index, tiles: Index) -> Index:
+        """A row of unknown width evens out its last two tiles, as a short one would be slow."""
+        if is_static(self.writer.output.shape[-2]):
+            return 0
+        last = width - (tiles - 1) * self.plan.pixels
+        short_by = maximum(ceil_div(self.plan.pixels, 2) - last, 0)
+        return self.kernel.let(_only_if(tiles > 1, short_by))
 
     def _window(self, patch: Patch, chunk: Index, row: Index, column: Index) -> Tensor:
         """A tile's inputs, indexed by pixel, tap row, tap column and channel of the chunk."""
@@ -181,7 +196,7 @@ class _Convolution:
 
         tap_rows, tap_columns = self.rows.slide.taps, self.columns.slide.taps
         chunk_steps = tap_rows * tap_columns * self.chunk
-        unroll = self._unroll()
+        unroll = self._unroll() if pixels in self.tile_sizes[:2] else 1
         with (
             kernel.loop(tap_rows) as tap_row,
             kernel.loop(tap_columns) as tap_column,
@@ -236,3 +251,15 @@ class _Convolution:
                 self.writer.write([*corner[:-1], corner[-1] + pixel, first + at], total, lanes)
 
         kernel.for_vectors(count, filters, plan.panel, write)
+
+
+def _tile_sizes(width: Dim, pixels: int) -> list[int]:
+    if is_static(width):
+        return [pixels, width % pixels] if width % pixels else [pixels]
+    return [*range(pixels, max(ceil_div(pixels, 2), 2) - 1, -1), 1]
+
+
+def _only_if(condition: Expr | bool, amount: Index) -> Index:
+    if isinstance(condition, bool) or (isinstance(amount, int) and amount == 0):
+        return amount if condition is True else 0
+    return select(condition, amount, 0)

@@ -57,7 +57,7 @@ def plan_convolution(
     pixels, vectors = _choose_tile(target, width, -(-filters // lanes))
     panel_bytes = lanes * vectors * itemsize
     weight_bytes = taps * estimate(channels) * filters * itemsize
-    single_tile = estimate(height) * estimate(width) <= pixels
+    single_tile = estimate(height * width) <= pixels
 
     chunk = channels
     if not single_tile:

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import itertools
-import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 from tvm import tirx
 
+from compiler.dims import Dim
 from compiler.kernels.builder import Kernel, KernelBuilder
 from compiler.kernels.cpu.elementwise import fill
 from compiler.kernels.epilogue import Epilogue
 from compiler.kernels.expressions import (
     Expr,
     Index,
+    as_index,
     at_least,
     at_most,
     cast,
     constant,
+    element_type,
     lanes_of,
     like,
+    minimum,
     positions,
     select,
     splat,
@@ -56,74 +59,107 @@ class Sampling:
     antialias: bool
 
 
+# A constant, or a one-element view where it is computed at run time.
+Number = float | View
+
+
 @dataclass(frozen=True)
 class AxisScale:
     # None where the sizes alone give it.
-    scale: float | None
-    region: tuple[float, float] = (0.0, 1.0)
+    scale: Number | None
+    region: tuple[Number, Number] = (0.0, 1.0)
+    # Where this holds the scale counts as 1: ONNX Runtime copies a tensor that keeps its shape.
+    ignored: Dim = 0
 
 
-def count_taps(sampling: Sampling, axis: AxisScale) -> int:
-    if sampling.mode == "nearest":
-        return 1
-    return 2 * math.ceil((2 if sampling.mode == "cubic" else 1) / _narrowing(sampling, axis))
+@dataclass(frozen=True)
+class _Axis:
+    """One resized axis inside a kernel. All but ``length`` are float32."""
+
+    length: Index
+    size: Expr
+    resized: Expr
+    scale: Expr
+    start: Expr
+    stop: Expr
+
+
+def count_taps(sampling: Sampling) -> int:
+    """Along one axis, unless antialiasing stretches the filter."""
+    return {"nearest": 1, "linear": 2, "cubic": 4}[sampling.mode]
 
 
 def resize(
     target: Target,
     source: View,
     sampling: Sampling,
-    axes: Mapping[int, AxisScale],
+    scales: Mapping[int, AxisScale],
     epilogue: Epilogue,
 ) -> Kernel:
+    """With antialiasing, it takes one axis at a time."""
     kernel = KernelBuilder("resize", target)
     image = kernel.bind(source)
-    resized = [kernel.size(dim) for dim in epilogue.output.shape]
+    axes = {
+        number: _bind(kernel, scale, image.shape[number], epilogue.output.shape[number])
+        for number, scale in scales.items()
+    }
     working = "float64" if source.dtype == "float64" else "float32"
 
     def sample(index: list[Index], vector_axis: int, lanes: int) -> Expr:
-        choices, outside = [], []
-        for axis, scale in axes.items():
-            position = positions(index[axis], lanes if axis == vector_axis else 1)
-            sizes = _as_float(image.shape[axis]), _as_float(resized[axis])
-            at = kernel.let(_coordinate(sampling, scale, _as_float(position), *sizes))
-            choices.append(_taps(kernel, sampling, scale, at, kernel.let(sizes[0] - 1.0)))
-            outside.append(tirx.Or(at < 0.0, at > sizes[0] - 1.0))
+        coordinates = []
+        for number, axis in axes.items():
+            position = positions(index[number], lanes if number == vector_axis else 1)
+            coordinates.append(kernel.let(_coordinate(sampling, axis, _as_float(position))))
 
-        terms = []
-        for taps in itertools.product(*choices):
-            for axis, (place, _) in zip(axes, taps, strict=True):
-                index[axis] = place
+        def term(taps: Sequence[tuple[Index, Expr]]) -> Expr:
+            for number, (place, _) in zip(axes, taps, strict=True):
+                index[number] = place
             value = image.load(index, lanes, vector_axis)
-            if sampling.mode != "nearest":
-                weight = reduce(operator.mul, [cast(weight, working) for _, weight in taps])
-                value = cast(value, working) * splat(weight, lanes)
-            terms.append(value)
-        result = cast(reduce(operator.add, terms), source.dtype)
+            if sampling.mode == "nearest" or not taps:
+                return value
+            weight = reduce(operator.mul, [cast(weight, working) for _, weight in taps])
+            return cast(value, working) * splat(weight, lanes)
+
+        pairs = list(zip(axes.values(), coordinates, strict=True))
+        if sampling.antialias and pairs:
+            ((axis, at),) = pairs
+            total = _antialiased(kernel, sampling, axis, at, term, constant(0, working, lanes))
+        else:
+            choices = [_taps(kernel, sampling, axis, at) for axis, at in pairs]
+            total = reduce(operator.add, map(term, itertools.product(*choices)))
+        result = cast(total, source.dtype)
         if sampling.coordinate_transformation_mode == "tf_crop_and_resize":
             beyond = cast(constant(sampling.extrapolation_value, "float32", lanes), source.dtype)
-            for condition in outside:
-                result = select(condition, beyond, result)
+            for axis, at in pairs:
+                result = select(tirx.Or(at < 0.0, at > axis.size - 1.0), beyond, result)
         return result
 
-    cost = math.prod(count_taps(sampling, axis) for axis in axes.values())
-    fill(kernel, epilogue, sample, cost)
+    fill(kernel, epilogue, sample, count_taps(sampling) ** (len(axes) + sampling.antialias))
     return kernel.finish()
 
 
+def _bind(kernel: KernelBuilder, given: AxisScale, length: Index, resized_length: Dim) -> _Axis:
+    def number(value: Number) -> Expr:
+        if not isinstance(value, View):
+            return constant(value, "float32")
+        return kernel.let(cast(kernel.bind(value).load([0]), "float32"))
+
+    size, resized = _as_float(length), _as_float(kernel.size(resized_length))
+    scale = resized / size if given.scale is None else number(given.scale)
+    if given.ignored != 0:
+        scale = select(as_index(kernel.size(given.ignored)) > 0, 1.0, scale)
+    return _Axis(length, size, resized, kernel.let(scale), *map(number, given.region))
+
+
 def _as_float(index: Index) -> Expr:
-    return cast(cast(index, "int32"), "float32")
+    # A vector of int32 converts in one instruction, and one of int64 a lane at a time.
+    return cast(cast(index, "int32") if lanes_of(index) > 1 else index, "float32")
 
 
-def _narrowing(sampling: Sampling, axis: AxisScale) -> float:
-    """Antialiasing stretches the filter by the inverse of this."""
-    return min(axis.scale or 1.0, 1.0) if sampling.antialias else 1.0
-
-
-def _coordinate(sampling: Sampling, axis: AxisScale, x: Expr, size: Expr, resized: Expr) -> Expr:
+def _coordinate(sampling: Sampling, axis: _Axis, x: Expr) -> Expr:
     """In float32, as the frameworks compute it: a nearest neighbour can hang on the last bit."""
     rule = sampling.coordinate_transformation_mode
-    scale = resized / size if axis.scale is None else constant(axis.scale, "float32")
+    size, resized, scale = axis.size, axis.resized, axis.scale
     if rule == "asymmetric":
         return x / scale
     if rule == "tf_half_pixel_for_nn":
@@ -131,10 +167,9 @@ def _coordinate(sampling: Sampling, axis: AxisScale, x: Expr, size: Expr, resize
     if rule == "align_corners":
         return select(resized > 1.0, x * (size - 1.0) / at_least(resized - 1.0, 1.0), 0.0)
     if rule == "tf_crop_and_resize":
-        start, stop = axis.region
-        step = x * (stop - start) * (size - 1.0) / at_least(resized - 1.0, 1.0)
-        middle = (size - 1.0) * (0.5 * (start + stop))
-        return select(resized > 1.0, (size - 1.0) * start + step, middle)
+        step = x * (axis.stop - axis.start) * (size - 1.0) / at_least(resized - 1.0, 1.0)
+        middle = (axis.start + axis.stop) * 0.5 * (size - 1.0)
+        return select(resized > 1.0, (size - 1.0) * axis.start + step, middle)
     centred = (x + 0.5) / scale - 0.5
     if rule == "pytorch_half_pixel":
         return select(resized > 1.0, centred, 0.0)
@@ -143,15 +178,18 @@ def _coordinate(sampling: Sampling, axis: AxisScale, x: Expr, size: Expr, resize
     return centred
 
 
+def _place(kernel: KernelBuilder, axis: _Axis, position: Expr) -> Index:
+    """The nearest position inside the axis, even for NaN."""
+    position = kernel.let(position)
+    inside = at_most(kernel.let(select(position > 0.0, position, 0.0)), 2.0**31 - 128)
+    last = cast(minimum(axis.length - 1, 2**31 - 1), "int32")
+    return kernel.let(cast(tirx.min(cast(inside, "int32"), last), "int64"))
+
+
 def _taps(
-    kernel: KernelBuilder, sampling: Sampling, axis: AxisScale, at: Expr, last: Expr
+    kernel: KernelBuilder, sampling: Sampling, axis: _Axis, at: Expr
 ) -> list[tuple[Index, Expr]]:
     """The source positions that one coordinate reads, with their weights."""
-
-    def place(position: Expr) -> Index:
-        inside = at_most(kernel.let(at_least(position, 0.0)), splat(last, lanes_of(at)))
-        return kernel.let(cast(cast(inside, "int32"), "int64"))
-
     below = kernel.let(tirx.floor(at))
     if sampling.mode == "nearest":
         past_middle = kernel.let(at - below) - 0.5
@@ -161,21 +199,46 @@ def _taps(
             "round_prefer_floor": select(past_middle > _TIE, below + 1.0, below),
             "round_prefer_ceil": select(past_middle < -_TIE, below, below + 1.0),
         }
-        return [(place(kernel.let(rounded[sampling.nearest_mode])), None)]
+        return [(_place(kernel, axis, rounded[sampling.nearest_mode]), None)]
 
-    half = count_taps(sampling, axis) // 2
+    half = count_taps(sampling) // 2
     neighbours = [kernel.let(below + float(step)) for step in range(1 - half, half + 1)]
-    weights = []
-    for neighbour in neighbours:
-        distance = kernel.let(tirx.abs(neighbour - at) * _narrowing(sampling, axis))
-        weight = _filter(sampling, distance)
-        if sampling.exclude_outside:
-            weight = select(tirx.Or(neighbour < 0.0, neighbour > last), 0.0, weight)
-        weights.append(kernel.let(weight))
-    if sampling.exclude_outside or sampling.antialias:
+    weights = [_weight(kernel, sampling, axis, each, tirx.abs(each - at)) for each in neighbours]
+    if sampling.exclude_outside:
         total = kernel.let(reduce(operator.add, weights))
         weights = [kernel.let(weight / total) for weight in weights]
-    return list(zip(map(place, neighbours), weights, strict=True))
+    return [(_place(kernel, axis, n), w) for n, w in zip(neighbours, weights, strict=True)]
+
+
+def _antialiased(
+    kernel: KernelBuilder,
+    sampling: Sampling,
+    axis: _Axis,
+    at: Expr,
+    term: Callable[[Sequence[tuple[Index, Expr]]], Expr],
+    zero: Expr,
+) -> Expr:
+    """Shrinking stretches the filter by the inverse of the scale."""
+    least = 0.25 / axis.size
+    narrowing = kernel.let(select(axis.scale > least, at_most(axis.scale, 1.0), least))
+    half = kernel.let(tirx.ceil((count_taps(sampling) / 2) / narrowing))
+    first = kernel.let(tirx.floor(at) + (1.0 - half))
+    total, weights = kernel.register(zero), kernel.register(like(0, at))
+    with kernel.loop(cast(half, "int64") * 2) as tap:
+        neighbour = kernel.let(first + _as_float(tap))
+        weight = _weight(kernel, sampling, axis, neighbour, tirx.abs(neighbour - at) * narrowing)
+        total.set(total.get() + term([(_place(kernel, axis, neighbour), weight)]))
+        weights.set(weights.get() + weight)
+    return total.get() / cast(weights.get(), element_type(zero))
+
+
+def _weight(
+    kernel: KernelBuilder, sampling: Sampling, axis: _Axis, neighbour: Expr, distance: Expr
+) -> Expr:
+    weight = _filter(sampling, kernel.let(distance))
+    if sampling.exclude_outside:
+        weight = select(tirx.Or(neighbour < 0.0, neighbour > axis.size - 1.0), 0.0, weight)
+    return kernel.let(weight)
 
 
 def _filter(sampling: Sampling, distance: Expr) -> Expr:

@@ -14,6 +14,8 @@ from compiler.kernels.builder import KernelBuilder
 from compiler.kernels.expressions import Expr, Index, all_of, clamp, constant
 from compiler.kernels.memory import Memory, Tensor
 
+_LEAST_OPEN_SIZE = 7
+
 
 @dataclass(frozen=True)
 class Slide:
@@ -74,12 +76,17 @@ class Patch:
     width: Index
 
 
+def expected_width(size: Dim) -> int:
+    """An open size that is typically tiny may still be larger, and should not crawl then."""
+    return max(estimate(size), 1 if is_static(size) else _LEAST_OPEN_SIZE)
+
+
 def plan_band(
     slides: tuple[Slide, Slide], size: tuple[Dim, Dim], tile: int, pixel_budget: int
 ) -> tuple[BandAxis, BandAxis]:
     """The largest even band whose staged pixels fit the budget. Its width is whole tiles."""
-    height, width = (max(estimate(dim), 1) for dim in size)
-    if not is_static(size[1]):
+    height, width = map(expected_width, size)
+    if size[0] == 1 and not is_static(size[1]):
         width = max(width, pixel_budget)
 
     def staged(rows: int, tiles: int) -> int:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from compiler.dims import Dim, ceil_div, estimate, is_static
+from compiler.dims import Dim, ceil_div, is_static
 from compiler.kernels.builder import Kernel, KernelBuilder, count_all
-from compiler.kernels.cpu.staging import Patch, Slide, plan_band, stage_pixels
+from compiler.kernels.cpu.staging import Patch, Slide, expected_width, plan_band, stage_pixels
 from compiler.kernels.epilogue import Epilogue, Writer
 from compiler.kernels.expressions import (
     Expr,
@@ -128,8 +128,8 @@ def _slide(
             channel = kernel.let(minimum(block * lanes, channels - lanes))
             patch = Patch(
                 [image],
-                *kernel.block_of(band_row, rows.outputs, height),
-                *kernel.block_of(band_column, columns.outputs, width),
+                *kernel.even_block_of(band_row, rows.outputs, height),
+                *kernel.even_block_of(band_column, columns.outputs, width, pixels),
             )
             tiles = kernel.let(ceil_div(patch.width, pixels))
 
@@ -146,7 +146,7 @@ def _slide(
 
 def _choose_tile(kernel: KernelBuilder, dtype: str, shape: tuple[Dim, ...]) -> tuple[int, int]:
     """The lanes of a block of channels, and the pixels of a tile, that waste the least work."""
-    width, channels = max(estimate(shape[2]), 1), shape[3]
+    width, channels = expected_width(shape[2]), shape[3]
     if not is_static(channels):
         return 1, 8
     vector = kernel.lanes(dtype)

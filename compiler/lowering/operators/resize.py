@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 import onnx_ir as ir
 
+from compiler import dims
 from compiler.dims import Shape
-from compiler.kernels.cpu.resize import COORDINATE_RULES, AxisScale, Sampling, count_taps, resize
+from compiler.kernels.cpu.resize import (
+    COORDINATE_RULES,
+    AxisScale,
+    Number,
+    Sampling,
+    count_taps,
+    resize,
+)
 from compiler.kernels.epilogue import Epilogue
 from compiler.lowering.context import Lowering
-from compiler.lowering.nodes import UnsupportedFormError, attribute, constant_list
+from compiler.lowering.nodes import (
+    UnsupportedFormError,
+    attribute,
+    constant_list,
+    operand,
+    shape_of,
+)
 from compiler.lowering.operators.registry import lowers
 from compiler.views import View
 
 # With more taps than this, a pass per axis is less work than one pass over all of them.
 _MOST_JOINT_TAPS = 8
-_MOST_TAPS = 256
 
 
 @lowers("Resize", takes_epilogue=True)
@@ -28,13 +39,12 @@ def lower_resize(lowering: Lowering, node: ir.Node) -> None:
         raise UnsupportedFormError(f"{sampling.mode} interpolation of {source.dtype} tensors")
     order = source.order
     epilogue = lowering.epilogue(order)
-    axes = _resized_axes(node, sampling, source.shape, epilogue.output.shape)
-    if any(count_taps(sampling, scale) > _MOST_TAPS for scale in axes.values()):
-        raise UnsupportedFormError(f"an antialiasing filter of more than {_MOST_TAPS} taps")
+    axes = _resized_axes(lowering, node, sampling, source.shape, epilogue.output.shape)
+    has_source = dims.any_of(dims.less(0, source.size), dims.equal(epilogue.output.size, 0))
+    lowering.require(has_source, "an empty tensor cannot be resized to one that is not.")
 
-    while (
-        len(axes) > 1
-        and math.prod(count_taps(sampling, a) for a in axes.values()) > _MOST_JOINT_TAPS
+    while len(axes) > 1 and (
+        sampling.antialias or count_taps(sampling) ** len(axes) > _MOST_JOINT_TAPS
     ):
         axis, scale = axes.popitem()
         shape = source.slice(axis, 0, epilogue.output.shape[axis]).shape
@@ -48,32 +58,57 @@ def _sampling(node: ir.Node) -> Sampling:
     rule = attribute(node, "coordinate_transformation_mode", "half_pixel")
     if rule not in COORDINATE_RULES:
         raise UnsupportedFormError(f"coordinate_transformation_mode {rule!r}")
+    mode = attribute(node, "mode", "nearest")
     return Sampling(
-        mode=attribute(node, "mode", "nearest"),
+        mode=mode,
         coordinate_transformation_mode=rule,
         nearest_mode=attribute(node, "nearest_mode", "round_prefer_floor"),
         cubic_coeff_a=attribute(node, "cubic_coeff_a", -0.75),
         exclude_outside=bool(attribute(node, "exclude_outside", 0)),
         extrapolation_value=attribute(node, "extrapolation_value", 0.0),
-        antialias=bool(attribute(node, "antialias", 0)),
+        antialias=bool(attribute(node, "antialias", 0)) and mode != "nearest",
     )
 
 
 def _resized_axes(
-    node: ir.Node, sampling: Sampling, before: Shape, after: Shape
+    lowering: Lowering, node: ir.Node, sampling: Sampling, before: Shape, after: Shape
 ) -> dict[int, AxisScale]:
     rank = len(before)
-    scales = constant_list(node, 2, "scales")
-    if not scales:
-        sizes = constant_list(node, 3, "sizes") or after
-        scales = [
-            float(np.float32(new) / np.float32(old)) for new, old in zip(sizes, before, strict=True)
-        ]
-        policy = attribute(node, "keep_aspect_ratio_policy", "stretch")
-        if policy != "stretch":
-            scales = [(min if policy == "not_larger" else max)(scales)] * rank
-    region = [0.0] * rank + [1.0] * rank
+    scales = _numbers(lowering, node, 2, rank) or _scales_of_policy(node, before)
+    region: list[Number] = [0.0] * rank + [1.0] * rank
+    ignored = 0
     if sampling.coordinate_transformation_mode == "tf_crop_and_resize":
-        region = constant_list(node, 1, "a region") or region
-    axes = {i: AxisScale(scales[i], (region[i], region[rank + i])) for i in range(rank)}
-    return {axis: scale for axis, scale in axes.items() if scale != AxisScale(1.0)}
+        region = _numbers(lowering, node, 1, 2 * rank) or region
+    elif scales:
+        ignored = dims.all_of(*map(dims.equal, before, after))
+    axes = {}
+    for axis in range(rank):
+        scale, ends = scales[axis] if scales else None, (region[axis], region[rank + axis])
+        is_one = scale == 1.0 or not isinstance(scale, float)
+        if not (is_one and before[axis] == after[axis] and ends == (0.0, 1.0)):
+            axes[axis] = AxisScale(scale, ends, ignored)
+    return axes
+
+
+def _numbers(lowering: Lowering, node: ir.Node, position: int, count: int) -> list[Number]:
+    value = operand(node, position)
+    if value is None or 0 in shape_of(value):
+        return []
+    view = lowering.match(lowering.view(value), (count,))
+    known = lowering.array(view)
+    if known is None:
+        return [view.slice(0, index, 1) for index in range(count)]
+    return [float(number) for number in known]
+
+
+def _scales_of_policy(node: ir.Node, before: Shape) -> list[Number]:
+    policy = attribute(node, "keep_aspect_ratio_policy", "stretch")
+    if policy == "stretch":
+        return []
+    sizes = constant_list(node, 3, "sizes") or []
+    if not dims.is_static(*before):
+        raise UnsupportedFormError("keep_aspect_ratio_policy on a size only known at run time")
+    axes = [axis % len(before) for axis in attribute(node, "axes") or range(len(before))]
+    ratios = np.array(sizes, np.float32) / np.array([before[axis] for axis in axes], np.float32)
+    ratio = float(ratios.min() if policy == "not_larger" else ratios.max())
+    return [ratio if axis in axes else 1.0 for axis in range(len(before))]

@@ -12,14 +12,15 @@ import numpy as np
 import onnx_ir as ir
 
 from compiler.build import Build
-from compiler.errors import VerificationError
+from compiler.errors import CompileError, VerificationError
 from compiler.frontends import Source
 from compiler.lowering.nodes import describe_node
 from compiler.verification.samples import samples
 from compiler.verification.ties import values_before_steps
 from compiler.verification.tracing import Trace, trace, traceable_build
 from sdk.compare import relative_error
-from sdk.executor import Tensors
+from sdk.errors import InputError
+from sdk.executor import Executor, Tensors
 from sdk.package import Reference
 from sdk.recipe import Recipe
 from sdk.text import printable
@@ -48,9 +49,14 @@ def verify(
     references: list[Reference] = []
     with built.start() as executor:
         for name, feeds in samples(executor, built.inputs, recipe, pictures, say):
-            error, expected = comparison.check(name, feeds, executor.run(feeds))
+            error, expected = comparison.check(name, feeds, executor)
             errors.append(error)
             references = references or [Reference(feeds, expected, comparison.tolerance)]
+    if not errors:
+        raise CompileError(
+            "ONNX Runtime refused every input that was generated for this model, so it cannot be "
+            "verified. Fix its input sizes with --shape, or pass --no-verify."
+        )
     if comparison.met_ties:
         say("Rounding tips some near-ties the other way, so the graph was compared in pieces.")
     say(
@@ -69,24 +75,37 @@ class _Comparison:
         self.tolerance = HALF_PRECISION_TOLERANCE if source.half_precision else TOLERANCE
         self.met_ties = False
 
-    def check(self, sample: str, feeds: Tensors, actual: Tensors) -> tuple[float, Tensors]:
+    def check(self, sample: str, feeds: Tensors, executor: Executor) -> tuple[float, Tensors]:
         """The error, and the source's answer."""
         expected = self._source.run_reference(feeds)
+        try:
+            actual = executor.run(feeds)
+        except InputError as refusal:
+            raise VerificationError(
+                f"The compiled model ({self._target.name}) refuses {sample}, which ONNX Runtime "
+                f"accepts. {refusal} No package was written. Please report this. Fixing the "
+                "input sizes with --shape may avoid it, and --no-verify skips this check."
+            ) from refusal
         error = _worst_error(actual, expected)
-        if error <= self.tolerance:
+        # Two detectors that find nothing agree whatever they compute, so their scores must too.
+        is_vacuous = self._built.executable.trace_layout is not None and any(
+            answer.size == 0 for answer in expected.values()
+        )
+        if error <= self.tolerance and not is_vacuous:
             return error, expected
 
         for built in self._traceable_builds():
             traced = trace(self._graph, built, feeds)
             ours = self._comparable(traced)
             forced = {str(v.name): ours[v] for v in values_before_steps(self._graph, ours.keys())}
-            if forced:
-                pieces = self._source.run_reference(feeds, [*forced, *expected], forced)
-                error_in_pieces = _worst_error(forced | actual, pieces)
-                if error_in_pieces <= self.tolerance:
-                    self.met_ties = True
-                    return error_in_pieces, {name: pieces[name] for name in expected}
+            pieces = self._source.run_reference(feeds, [*forced, *expected], forced)
+            error_in_pieces = _worst_error(forced | actual, pieces)
+            if error_in_pieces <= self.tolerance:
+                self.met_ties |= error > self.tolerance
+                return error_in_pieces, {name: pieces[name] for name in expected}
 
+        if error <= self.tolerance:
+            actual, expected, error = forced | actual, pieces, error_in_pieces
         worst = max(expected, key=lambda name: relative_error(actual[name], expected[name]))
         raise VerificationError(
             f"The compiled model ({self._target.name}) disagrees with ONNX Runtime on {sample}: "

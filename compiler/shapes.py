@@ -27,6 +27,10 @@ DOMAIN = "sightpack"
 LARGEST_SIZE = 2**40
 # The keys of a value's and a node's `meta`.
 SIZES, REQUIREMENT = "sizes", "requirement"
+# The rank that the source states for a value. A hint for where inference has a choice.
+DECLARED_RANK = "declared rank"
+# The exporter's name, or None, for each dimension of an input. Equal names hint at equal sizes.
+EXPORTED_NAMES = "exported names"
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""Giving every input a static shape."""
+"""Giving every input a shape: sizes where they are fixed or pinned, and symbols elsewhere."""
 
+import itertools
 import math
 import operator
 import re
@@ -8,7 +9,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
+from compiler.dims import Dim, symbol
 from compiler.errors import CompileError
+from compiler.shapes import EXPORTED_NAMES, as_ir_shape
 from sdk.text import printable
 
 # A batch of 64 RGB pictures of 3840x2160 fits.
@@ -16,7 +19,10 @@ LARGEST_INPUT_ELEMENTS = 2**31 - 1
 _MOST_NAMES_LISTED = 12
 _CHANNEL_COUNTS = (1, 3, 4)
 
-_Dims = list[int | None]
+_TYPICAL_SIDE, _TYPICAL_COUNT = 416, 100
+
+# A size, the user's name for an open dimension, or None for one that the user did not name.
+_Dims = list[int | str | None]
 
 
 def find_name(wanted: str, names: Collection[str]) -> str | None:
@@ -32,7 +38,7 @@ def list_names(names: Sequence[str]) -> str:
 
 def match_shapes(
     inputs: Sequence[ir.Value], shapes: Mapping[str, Sequence[int | str]]
-) -> dict[ir.Value, list[int]]:
+) -> dict[ir.Value, _Dims]:
     """Check the user's shapes against the inputs that they name."""
     by_name = {str(value.name): value for value in inputs}
     matched = {}
@@ -46,44 +52,99 @@ def match_shapes(
     return matched
 
 
-def pin_inputs(
+def shape_inputs(
     inputs: Sequence[ir.Value],
-    given: Mapping[ir.Value, list[int]],
+    given: Mapping[ir.Value, _Dims],
     metadata: Mapping[str, str],
     say: Callable[[str], None],
+    static: bool,
 ) -> None:
-    symbols = {
-        dim.value: size
-        for value, sizes in given.items()
-        for dim, size in zip(value.shape or (), sizes, strict=False)
-        if isinstance(dim, ir.SymbolicDim) and dim.value and dim.value.isidentifier()
-    }
-    still_open = {}
+    """With `static`, an open batch is 1 and an open picture has the size in the metadata."""
     for value in inputs:
         if not isinstance(value.type, ir.TensorType):
             raise CompileError(
                 f"The input {value.name!r} is not a tensor of a stated type. Export the model "
                 "with plain tensors as its inputs."
             )
-        dims: _Dims | None
-        dims = [*given[value]] if value in given else _guess(value, symbols, metadata, say)
-        sizes = [size for size in dims or () if size is not None]
-        if dims is None or len(sizes) < len(dims):
-            still_open[value] = dims
-            continue
-        if math.prod(sizes) > LARGEST_INPUT_ELEMENTS:
+    pinned = {
+        name: size
+        for value, sizes in given.items()
+        for name, size in zip(_exported_names(value), sizes, strict=False)
+        if name and isinstance(size, int)
+    }
+    shapes = {value: given[value] if value in given else _pin(value, pinned) for value in inputs}
+    stated = [int(number) for number in re.findall(r"\d{1,6}", metadata.get("imgsz", ""))]
+    sides = (stated[0], stated[-1]) if len(stated) in (1, 2) and all(stated) else None
+    for value, dims in shapes.items():
+        if static:
+            _guess(repr(value.name), dims, sides, say)
+        if math.prod(size for size in dims if isinstance(size, int)) > LARGEST_INPUT_ELEMENTS:
             raise CompileError(
-                f"The input {value.name!r} of shape {sizes} has more than "
+                f"The input {value.name!r} of shape {dims} has more than "
                 f"{LARGEST_INPUT_ELEMENTS:,} elements. Use a smaller size or batch."
             )
-        value.shape = ir.Shape(sizes)
-    if still_open:
-        described = ", ".join(f"{value.name!r} is {_declared(value)}" for value in still_open)
-        flags = " ".join(_example_flag(value, dims) for value, dims in still_open.items())
+    _open_dimensions(shapes, sides or (_TYPICAL_SIDE, _TYPICAL_SIDE))
+
+
+def _exported_names(value: ir.Value) -> list[str | None]:
+    names = (None if isinstance(dim, int) else dim.value for dim in value.shape or ())
+    return [name if name and name.isidentifier() else None for name in names]
+
+
+def _pin(value: ir.Value, pinned: Mapping[str, int]) -> _Dims:
+    dims = _fixed_dims(value)
+    if dims is None:
+        flag = shlex.quote(printable(f"{value.name}=N,3,H,W"))
         raise CompileError(
-            f"Only static shapes compile today, and the input {described}. Pass the sizes that "
-            f"you will use, for example: {flags}"
+            f"The input {value.name!r} is of unknown rank. Pass a size or a name for each of its "
+            f"dimensions, for example: --shape {flag}"
         )
+    names = _exported_names(value)
+    return [pinned.get(name or "", size) for name, size in zip(names, dims, strict=True)]
+
+
+def _open_dimensions(shapes: Mapping[ir.Value, _Dims], sides: tuple[int, int]) -> None:
+    """Exporters' names prove nothing, so only those that the user repeats share a symbol."""
+    places = [
+        (value, axis, dim, exported, *_role(dims, axis, sides))
+        for value, dims in shapes.items()
+        for axis, (dim, exported) in enumerate(itertools.zip_longest(dims, _exported_names(value)))
+        if not isinstance(dim, int)
+    ]
+    typical: dict[str | None, int] = {}
+    for _, _, named, exported, _, size in places:
+        typical[named or exported] = min(size, typical.get(named or exported, size))
+    taken = {dim for dims in shapes.values() for dim in dims}
+    symbols: dict[str, Dim] = {}
+    for value, axis, named, exported, role, size in places:
+        stem = exported or role
+        spellings = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+        label = named or next(name for name in spellings if name not in taken)
+        taken.add(label)
+        if label not in symbols:
+            symbols[label] = symbol(
+                label, typical[named or exported] if named or exported else size
+            )
+        shapes[value][axis] = label
+    for value, dims in shapes.items():
+        value.meta[EXPORTED_NAMES] = _exported_names(value)
+        value.shape = as_ir_shape(symbols[dim] if isinstance(dim, str) else dim for dim in dims)
+
+
+def _role(dims: _Dims, axis: int, sides: tuple[int, int]) -> tuple[str, int]:
+    """What an open dimension probably is, and its typical size."""
+    picture = _picture_axes(dims)
+    if _is_batch(dims, axis):
+        return "batch", 1
+    if picture and axis in picture:
+        return ("height", "width")[picture.index(axis)], sides[picture.index(axis)]
+    return ("channels", 3) if picture else ("size", _TYPICAL_COUNT)
+
+
+def _is_batch(dims: _Dims, axis: int) -> bool:
+    # [?, ?, 3] is one picture, but [?, 4, 3] is as likely a batch.
+    is_height = _picture_axes(dims) == (0, 1) and not isinstance(dims[1], int)
+    return axis == 0 and len(dims) > 1 and not is_height
 
 
 def _fixed_dims(value: ir.Value) -> _Dims | None:
@@ -100,17 +161,25 @@ def _declared(value: ir.Value) -> str:
     return printable(f"[{', '.join(map(str, dims))}]")
 
 
-def _check_shape(value: ir.Value, dims: Sequence[int | str]) -> list[int]:
+def _parse_size(dim: int | str) -> int | str:
+    if isinstance(dim, str):
+        return dim if dim.isidentifier() else int(dim)
+    return operator.index(dim)
+
+
+def _check_shape(value: ir.Value, dims: Sequence[int | str]) -> _Dims:
     try:
         if isinstance(dims, str):
             raise TypeError
-        sizes = [int(dim) if isinstance(dim, str) else operator.index(dim) for dim in dims]
+        sizes: _Dims = [_parse_size(dim) for dim in dims]
     except (TypeError, ValueError):
-        sizes = [0]
-    if min(sizes, default=1) < 1:
+        sizes = [-1]
+    # A 0 is a size only where the model itself says 0.
+    pairs = itertools.zip_longest(sizes, value.shape or ())
+    if any(isinstance(size, int) and size < (0 if dim == 0 else 1) for size, dim in pairs):
         raise CompileError(
-            f"The shape {dims!r} for {value.name!r} must be a list of positive whole numbers: "
-            "only static shapes compile today."
+            f"The shape {dims!r} for {value.name!r} must be a list of positive whole numbers, "
+            "and of names such as N for sizes that vary."
         )
     fixed = _fixed_dims(value)
     if fixed is None:
@@ -140,38 +209,15 @@ def _picture_axes(dims: _Dims) -> tuple[int, int] | None:
 
 
 def _guess(
-    value: ir.Value,
-    symbols: Mapping[str, int],
-    metadata: Mapping[str, str],
-    say: Callable[[str], None],
-) -> _Dims | None:
-    dims = _fixed_dims(value)
-    if dims is None or value.shape is None:
-        return None
-    for axis, dim in enumerate(value.shape):
-        if isinstance(dim, ir.SymbolicDim) and dim.value in symbols:
-            dims[axis] = symbols[str(dim.value)]
-    picture, label = _picture_axes(dims), repr(value.name)
-    # [?, ?, 3] is one picture, but [?, 4, 3] is as likely a batch.
-    is_height = picture == (0, 1) and dims[1] is None
-    if len(dims) > 1 and dims[0] is None and not is_height:
+    label: str, dims: _Dims, sides: tuple[int, int] | None, say: Callable[[str], None]
+) -> None:
+    picture = _picture_axes(dims)
+    if _is_batch(dims, 0) and dims[0] is None:
         dims[0] = 1
         say(f"The batch size of {label} is open: compiling for 1 (--shape sets another).")
-    stated = [int(number) for number in re.findall(r"\d{1,6}", metadata.get("imgsz", ""))]
-    if picture and len(stated) in (1, 2) and all(stated):
-        sizes = dict(zip(picture, (stated[0], stated[-1]), strict=True))
-        if all(dims[axis] is None for axis in sizes):
-            dims = [sizes.get(axis, dim) for axis, dim in enumerate(dims)]
-            say(
-                f"The height and width of {label} are open: compiling for {stated[0]} and "
-                f"{stated[-1]}, from the model's imgsz metadata (--shape sets others)."
-            )
-    return dims
-
-
-def _example_flag(value: ir.Value, dims: _Dims | None) -> str:
-    dims = [1, None, None, None] if dims is None else dims
-    picture = _picture_axes(dims)
-    other = 3 if picture else 1
-    sizes = [dim or (224 if axis in (picture or ()) else other) for axis, dim in enumerate(dims)]
-    return "--shape " + shlex.quote(printable(f"{value.name}={','.join(map(str, sizes))}"))
+    if picture and sides and all(dims[axis] is None for axis in picture):
+        dims[picture[0]], dims[picture[1]] = sides
+        say(
+            f"The height and width of {label} are open: compiling for {sides[0]} and "
+            f"{sides[1]}, from the model's imgsz metadata (--shape sets others)."
+        )

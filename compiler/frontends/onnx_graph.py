@@ -12,6 +12,7 @@ from onnx_ir.passes.common import InlinePass, RemoveUnusedOpsetsPass
 from compiler.errors import CompileError
 from compiler.frontends.external_data import read_external_tensor
 from compiler.frontends.inputs import find_name, list_names
+from compiler.shapes import DECLARED_RANK
 
 OLDEST_OPSET = 7
 _HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -27,6 +28,11 @@ def import_model(proto: onnx.ModelProto) -> ir.Model:
             f"The model uses ONNX opset {version}; opsets {OLDEST_OPSET} to {newest} compile. "
             "Export it again with one of those, or convert it with onnx.version_converter."
         )
+    ranks = {
+        item.name: len(item.type.tensor_type.shape.dim)
+        for item in (*proto.graph.value_info, *proto.graph.output)
+        if item.type.tensor_type.HasField("shape")
+    }
     forget_annotations(proto.graph)
     _densify(proto.graph)
     name_nodes(proto.graph)
@@ -34,6 +40,8 @@ def import_model(proto: onnx.ModelProto) -> ir.Model:
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     graph = model.graph
+    for value in (value for node in graph for value in node.outputs if value.name in ranks):
+        value.meta[DECLARED_RANK] = ranks[str(value.name)]
     _set_values(graph.inputs, [value for value in graph.inputs if not value.is_initializer()])
     _set_values(graph.outputs, list(dict.fromkeys(graph.outputs)))
     return model
@@ -116,7 +124,7 @@ def inline_functions(model: ir.Model) -> None:
             for domain in function.opset_imports.keys() & model.opset_imports.keys():
                 function.opset_imports[domain] = model.opset_imports[domain]
         InlinePass()(model)
-        for node in model.graph:
+        for node in model.graph.all_nodes():
             for value in node.outputs:
                 value.type = value.shape = None
     RemoveUnusedOpsetsPass()(model)
@@ -133,6 +141,9 @@ def name_nodes(graph: onnx.GraphProto) -> None:
             name += "_"
         node.name = name
         taken.add(name)
+        for item in node.attribute:
+            if item.HasField("g"):
+                name_nodes(item.g)
 
 
 def load_tensors(graph: ir.Graph, model_path: Path | None) -> None:
@@ -165,7 +176,7 @@ def _load(tensor: ir.TensorProtocol, model_path: Path | None) -> ir.TensorProtoc
 def computes_in_half_precision(graph: ir.Graph) -> bool:
     """Weights that are only stored as 16-bit floats, and cast up, do not count."""
     halves = [v for v in (*graph.inputs, *graph.initializers.values()) if v.dtype in _HALF]
-    for node in graph:
+    for node in graph.all_nodes():
         if node.op_type == "Cast" and node.attributes.get_int("to") in _HALF:
             return True
         tensor = node.attributes.get_tensor("value") if node.op_type == "Constant" else None

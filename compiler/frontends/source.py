@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from compiler.errors import CompileError
 from compiler.frontends import onnx_graph
 from compiler.frontends.formats import parse_onnx, read_file
-from compiler.frontends.inputs import match_shapes, pin_inputs
+from compiler.frontends.inputs import match_shapes, shape_inputs
 from compiler.frontends.reference import OnnxReference
 from sdk.errors import SightpackError
 from sdk.text import printable
@@ -54,8 +54,12 @@ def load_source(
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     outputs: Sequence[str] | None = None,
     say: Callable[[str], None] = lambda _: None,
+    static: bool = False,
 ) -> Source:
-    """Read a model, cut it at `outputs` and pin its inputs. `say` hears what was assumed."""
+    """Read a model, cut it at `outputs` and give its inputs shapes.
+
+    `static` fixes the open sizes that can be guessed, and `say` hears what was assumed.
+    """
     name, data, path = _read(source)
     proto = parse_onnx(data, name)
     metadata = {str(entry.key): str(entry.value) for entry in proto.metadata_props}
@@ -70,7 +74,7 @@ def load_source(
         values = (*graph.inputs, *(value for node in graph for value in node.outputs))
         tensor_names = frozenset(value.name for value in values if value.name)
         onnx_graph.inline_functions(model)
-        pin_inputs(graph.inputs, given, metadata, say)
+        shape_inputs(graph.inputs, given, metadata, say, static)
         onnx_graph.load_tensors(graph, path)
     except SightpackError:
         raise

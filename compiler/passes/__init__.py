@@ -1,4 +1,4 @@
-"""Graph passes: from any ONNX graph to a small set of core operators with static shapes."""
+"""Graph passes: from any ONNX graph to a small set of core operators whose shapes are known."""
 
 from compiler.passes.operators import CORE, FOLDED
 from compiler.passes.pipeline import REWRITTEN, simplify

@@ -1,119 +1,179 @@
 """Changing a graph while keeping it sorted, typed and truthfully named."""
 
-import itertools
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from compiler import dims, shapes
+from compiler.dims import Dim
 from compiler.passes.evaluation import evaluate
 from compiler.passes.inference import infer_outputs
+from compiler.passes.names import fresh_name, is_fresh
+from compiler.passes.nodes import remove, set_attributes
+from compiler.passes.spans import SPANS, Span, as_span
+from compiler.passes.tracking import track
 from compiler.passes.values import (
     Array,
+    ShapeError,
     dtype_of,
+    is_known,
     is_resolved,
     is_static,
     is_used,
     kind,
+    label_of,
     producer,
     shape_of,
     subgraphs,
 )
 
-# A number takes the type of the first operand; a list or tuple of integers is int64.
-Operand = ir.Value | Array | Sequence[int] | float | None
+__all__ = ["Builder", "Operand", "Rule", "apply_rule", "apply_rules", "fresh_name"]
+__all__ += ["remove", "resolved_nodes", "set_attributes"]
+
+# A number or a dimension takes the type of the first operand; a list or tuple of them is int64.
+Operand = ir.Value | Array | Sequence[Dim] | float | None
 # Returns what replaces the node's outputs, or None to leave the node.
 Rule = Callable[["Builder", ir.Node], ir.Value | Sequence[ir.Value] | None]
 
-_SUFFIX = re.compile(r"#\d+$")
-
-
-class _Names:
-    """Hands out names that nothing in the source has, in any of its subgraphs."""
-
-    def __init__(self, graph: ir.Graph) -> None:
-        self._taken = {node.name for node in graph.all_nodes()}
-        for scope in (graph, *graph.subgraphs()):
-            self._taken.update(scope.initializers, (value.name for value in scope.inputs))
-            self._taken.update(value.name for node in scope for value in node.outputs)
-        self._counter = itertools.count(1)
-        self.issued: set[str] = set()
-
-    def fresh(self, stem: str | None) -> str:
-        stem = _SUFFIX.sub("", stem or "")
-        name = next(n for i in self._counter if (n := f"{stem}#{i}") not in self._taken)
-        self.issued.add(name)
-        return name
-
-
-def _names(graph: ir.Graph) -> _Names:
-    if "names" not in graph.meta:
-        graph.meta["names"] = _Names(graph)
-    names: _Names = graph.meta["names"]
-    return names
-
-
-def fresh_name(graph: ir.Graph, stem: str | None) -> str:
-    return _names(graph).fresh(stem)
-
 
 class Builder:
-    """Adds nodes just before an anchor node, and names them after it."""
+    """Adds nodes just before an anchor node, and names them after it.
+
+    `graph` is the model's main graph, which holds every constant. The anchor may be in a subgraph.
+    """
 
     def __init__(self, graph: ir.Graph, anchor: ir.Node) -> None:
         self.graph = graph
-        self._anchor = anchor
+        self.anchor = anchor
 
     def constant(self, array: Array) -> ir.Value:
-        name = fresh_name(self.graph, self._anchor.name)
+        name = fresh_name(self.graph, self.anchor.name)
         tensor = ir.tensor(np.asarray(array, order="C"), name=name)
         value = ir.val(name, tensor.dtype, np.shape(array), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 
-    def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
-        """One typed result: a constant where the inputs are. None attributes are left out."""
-        values: list[ir.Value | None] = []
-        for item in inputs:
-            values.append(self._value(item, values[0] if values else None))
-        while values[-1] is None:
-            values.pop()
-        name = fresh_name(self.graph, self._anchor.name)
+    def sizes(self, items: Any, dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
+        """A tensor of one dimension or of nested lists of them: a constant where they all are."""
+        array = np.array(items, object)
+        array.flat = [dims.canonical(item) for item in array.flat]
+        if dims.is_static(*array.flat):
+            return self.constant(array.astype(np.int64).astype(dtype.numpy()))
+        if dtype not in (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL):
+            return self.cast(self.sizes(array), dtype)
+        (value,) = self.node("Sizes", domain=shapes.DOMAIN).outputs
+        value.dtype, value.shape, value.meta[shapes.SIZES] = dtype, ir.Shape(array.shape), array
+        return value
+
+    def require(self, condition: Dim, problem: str, *values: Dim) -> None:
+        """Fail unless the condition holds. `problem` follows the node's name; "{}" is a value."""
+        condition, label = dims.canonical(condition), label_of(self.anchor)
+        if condition == 0:
+            shown = (value if dims.is_static(value) else "?" for value in values)
+            raise ShapeError(
+                f"{label} {problem.format(*shown)}. If you passed --shape, the model may have "
+                "been exported for one size only."
+            )
+        if not dims.is_static(condition):
+            message = f"{label.replace('{', '(').replace('}', ')')} {problem}."
+            requirement = shapes.Requirement(condition, message, tuple(map(dims.canonical, values)))
+            node = self.node("Require", domain=shapes.DOMAIN, outputs=0)
+            node.meta[shapes.REQUIREMENT] = requirement
+
+    def node(
+        self, op_type: str, *inputs: Operand, outputs: int = 1, domain: str = "", **attributes: Any
+    ) -> ir.Node:
+        """A node whose outputs have no types yet. None attributes are left out."""
+        name = fresh_name(self.graph, self.anchor.name)
         given = {key: item for key, item in attributes.items() if item is not None}
-        node = ir.node(op_type, values, given, name=name, outputs=[ir.val(name)])
-        assert self._anchor.graph is not None
-        self._anchor.graph.insert_before(self._anchor, node)
-        infer_outputs(node)
+        results = [ir.val(fresh_name(self.graph, name) if i else name) for i in range(outputs)]
+        node = ir.node(
+            op_type, self._values(inputs), given, domain=domain, name=name, outputs=results
+        )
+        assert self.anchor.graph is not None
+        self.anchor.graph.insert_before(self.anchor, node)
+        return node
+
+    def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
+        """One typed result: a constant or sizes where the inputs are."""
+        return self.ops(op_type, 1, *inputs, **attributes)[0]
+
+    def ops(self, op_type: str, count: int, *inputs: Operand, **attributes: Any) -> list[ir.Value]:
+        node = self.node(op_type, *inputs, outputs=count, **attributes)
+        infer_outputs(Builder(self.graph, node), node)
+        return self._folded(node)
+
+    def shaped(
+        self, shape: Sequence[Dim], op_type: str, *inputs: Operand, **attributes: Any
+    ) -> ir.Value:
+        """A result of the first operand's type, whose shape the caller knows best."""
+        return self._folded(self._shaped(shape, op_type, inputs, attributes))[0]
+
+    def _shaped(
+        self, shape: Sequence[Dim], op_type: str, inputs: Sequence[Operand], attributes: Any
+    ) -> ir.Node:
+        node = self.node(op_type, *inputs, **attributes)
+        assert node.inputs[0] is not None
+        node.outputs[0].dtype = dtype_of(node.inputs[0])
+        node.outputs[0].shape = shapes.as_ir_shape(shape)
+        return node
+
+    def precompute(self, node: ir.Node) -> list[ir.Value] | None:
+        """Constants or sizes that equal the node's outputs, if the compiler can tell them."""
         if (results := evaluate(node)) is not None:
+            return [self.constant(array) for array in results]
+        tracked = track(Builder(self.graph, node), node)
+        return None if tracked is None else [self.sizes(tracked, dtype_of(node.outputs[0]))]
+
+    def _folded(self, node: ir.Node) -> list[ir.Value]:
+        results = self.precompute(node)
+        if results is not None:
             remove(node)
-            return self.constant(results[0])
-        return node.outputs[0]
+        return results or list(node.outputs)
+
+    def _values(self, items: Sequence[Operand]) -> list[ir.Value | None]:
+        values: list[ir.Value | None] = []
+        for item in items:
+            values.append(self._value(item, values[0] if values else None))
+        while values and values[-1] is None:
+            values.pop()
+        return values
 
     def _value(self, item: Operand, first: ir.Value | None) -> ir.Value | None:
         if item is None or isinstance(item, ir.Value):
             return item
+        if isinstance(item, np.ndarray) and item.dtype != object:
+            return self.constant(item)
+        if isinstance(item, np.ndarray | Sequence):
+            return self.sizes(item)
+        assert first is not None
         if isinstance(item, int | float):
-            assert first is not None
             return self.constant(np.array(item, dtype_of(first).numpy()))
-        return self.constant(item if isinstance(item, np.ndarray) else np.array(item, np.int64))
+        return self.sizes(item, dtype_of(first))
 
     def set_inputs(self, *inputs: Operand) -> None:
         """Give the anchor these inputs."""
-        values = [self._value(item, self._anchor.inputs[0]) for item in inputs]
-        while values[-1] is None:
-            values.pop()
-        self._anchor.resize_inputs(len(values))
+        values = self._values(inputs)
+        self.anchor.resize_inputs(len(values))
         for index, value in enumerate(values):
-            self._anchor.replace_input_with(index, value)
+            self.anchor.replace_input_with(index, value)
 
-    def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
-        while earlier := producer(value, "Reshape"):
+    def reshape(self, value: ir.Value, shape: Sequence[Dim]) -> ir.Value:
+        shape = tuple(map(dims.canonical, shape))
+        while shape_of(value) != shape and (earlier := producer(value, "Reshape")):
             value = earlier.inputs[0] or value
-        if shape_of(value) == tuple(shape):
+        if shape_of(value) == shape:
             return value
-        return self.op("Reshape", value, list(shape), allowzero=1 if 0 in shape else None)
+        if dims.is_static(*shape, *shape_of(value)):
+            return self.op("Reshape", value, shape, allowzero=1 if 0 in shape else None)
+        return self.shaped(shape, "Reshape", value)
+
+    def expand(self, value: ir.Value | Array, shape: Sequence[Dim]) -> ir.Value:
+        """Broadcast to exactly this shape."""
+        shape = tuple(map(dims.canonical, shape))
+        return self.shaped(shape, "Expand", value, shape if dims.is_static(*shape) else None)
 
     def transpose(self, value: ir.Value, perm: Sequence[int]) -> ir.Value:
         while (earlier := producer(value, "Transpose")) and "perm" in earlier.attributes:
@@ -123,82 +183,79 @@ class Builder:
             return value
         return self.op("Transpose", value, perm=list(perm))
 
-    def slice(self, value: ir.Value, ranges: Mapping[int, range]) -> ir.Value:
-        """Take these indices along these axes."""
+    def slice(self, value: ir.Value, ranges: Mapping[int, range | Span]) -> ir.Value:
+        """Take these indices along these axes. They must exist."""
         shape = shape_of(value)
-        bounds = []
-        for axis, indices in sorted(ranges.items()):
-            if indices == range(shape[axis]):
-                continue
-            if not indices:
-                bounds.append((0, 0, axis, 1))
-            elif len(indices) == 1 or indices.step > 0:
-                step = indices.step if len(indices) > 1 else 1
-                bounds.append((indices[0], indices[-1] + 1, axis, step))
-            else:
-                # Going backwards, -1 would mean the last element, not "past the first".
-                end = indices[-1] - 1 if indices[-1] else -shape[axis] - 1
-                bounds.append((indices[0], end, axis, indices.step))
-        return self.op("Slice", value, *zip(*bounds, strict=True)) if bounds else value
+        spans = [as_span(ranges.get(axis, Span(0, size))) for axis, size in enumerate(shape)]
+        bounds = [
+            (span.start, span.end(size), axis, span.step)
+            for axis, (span, size) in enumerate(zip(spans, shape, strict=True))
+            if span != Span(0, size)
+        ]
+        if not bounds:
+            return value
+        starts, ends, axes, steps = zip(*bounds, strict=True)
+        inputs = (value, starts, ends if dims.is_static(*ends) else None, axes, steps)
+        node = self._shaped([span.length for span in spans], "Slice", inputs, {})
+        node.meta[SPANS] = spans
+        return self._folded(node)[0]
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return value if value.dtype == dtype else self.op("Cast", value, to=int(dtype))
 
     def replace(self, results: Sequence[ir.Value]) -> None:
         """Remove the anchor in favour of values that hold the same numbers as its outputs."""
-        for old, new in zip(self._anchor.outputs, results, strict=False):
+        for old, new in zip(self.anchor.outputs, results, strict=False):
             if is_used(old):
                 self._take_over(old, new)
-        remove(self._anchor)
+        remove(self.anchor)
 
     def _take_over(self, old: ir.Value, new: ir.Value) -> None:
-        if is_static(old) and is_static(new) and (old.dtype, old.shape) != (new.dtype, new.shape):
-            raise ValueError(f"{new} cannot replace {old}")
-        if old.is_graph_output() and (new.producer() is None or new.is_graph_output()):
+        if is_known(old) and is_known(new) and (old.dtype, old.shape) != (new.dtype, new.shape):
+            if old.dtype != new.dtype or (is_static(old) and is_static(new)):
+                raise ValueError(f"{new} cannot replace {old}")
+            # The same sizes in other words. Later nodes' shapes are written in the old ones.
+            new = self.reshape(new, shape_of(old))
+        is_local = new.producer() is not None and new.graph is self.anchor.graph
+        if old.is_graph_output() and (not is_local or new.is_graph_output()):
             # An output needs a node of its own to write it.
-            name = fresh_name(self.graph, self._anchor.name)
-            copy = ir.Value(name=name, type=new.type, shape=new.shape)
-            self.graph.insert_before(
-                self._anchor, ir.node("Identity", [new], name=name, outputs=[copy])
-            )
-            new = copy
-        issued = _names(self.graph).issued
-        if old.is_graph_output() or (new.name in issued and old.name not in issued):
+            (copy,) = self.node("Identity", new).outputs
+            copy.type, copy.shape, new = new.type, new.shape, copy
+        if old.is_graph_output() or (
+            is_fresh(self.graph, new.name)
+            and not is_fresh(self.graph, old.name)
+            and self.anchor.graph is self.graph
+        ):
             new.name = old.name
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
-def set_attributes(node: ir.Node, **attributes: Any) -> None:
-    """Set attributes in place; None removes one."""
-    for name, item in attributes.items():
-        if item is None:
-            node.attributes.pop(name, None)
-        else:
-            node.attributes[name] = ir.convenience.convert_attribute(name, item)
+def resolved_nodes(
+    graph: ir.Graph, scope: ir.Graph | None = None
+) -> Iterator[tuple[Builder, ir.Node]]:
+    """Each node whose tensors have shapes, in order, those in its subgraphs before it.
 
-
-def remove(node: ir.Node) -> None:
-    # Nodes in a subgraph would otherwise stay on as users of the values they capture.
-    for user in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
-        for index in range(len(user.inputs)):
-            user.replace_input_with(index, None)
-    assert node.graph is not None
-    node.graph.remove(node)
-
-
-def resolved_nodes(graph: ir.Graph) -> Iterator[tuple[Builder, ir.Node]]:
-    """Each node with static tensors, in order. Nodes added before the current one are not met."""
-    for node in graph:
+    Nodes added before the current one are not met.
+    """
+    for node in graph if scope is None else scope:
         if is_resolved(node):
+            for inner in subgraphs(node):
+                yield from resolved_nodes(graph, inner)
             yield Builder(graph, node), node
+
+
+def apply_rule(build: Builder, rule: Rule | None) -> bool:
+    """Whether the rule replaced the anchor."""
+    result = rule(build, build.anchor) if rule else None
+    if result is None:
+        return False
+    results = [result] if isinstance(result, ir.Value) else result
+    if any(is_used(value) for value in build.anchor.outputs[len(results) :]):
+        return False
+    build.replace(results)
+    return True
 
 
 def apply_rules(graph: ir.Graph, rules: Mapping[str, Rule]) -> None:
     for build, node in resolved_nodes(graph):
-        rule = rules.get(kind(node))
-        result = rule(build, node) if rule else None
-        if result is None:
-            continue
-        results = [result] if isinstance(result, ir.Value) else result
-        if not any(is_used(value) for value in node.outputs[len(results) :]):
-            build.replace(results)
+        apply_rule(build, rules.get(kind(node)))

@@ -1,5 +1,6 @@
 """The value of one node at compile time."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -8,8 +9,9 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from compiler.passes.geometry import slice_ranges
+from compiler import dims
 from compiler.passes.operators import CONVOLUTIONS, ELEMENTWISE, FOLDED, REDUCTIONS
+from compiler.passes.spans import spans_of
 from compiler.passes.values import (
     Array,
     attribute,
@@ -17,7 +19,6 @@ from compiler.passes.values import (
     dtype_of,
     is_static,
     kind,
-    operand,
     operands,
     shape_of,
 )
@@ -32,7 +33,7 @@ _EVALUATED = (
     _EXPANDING
     | _RESHAPES
     | REDUCTIONS
-    | (FOLDED - {"If"})
+    | (FOLDED - {"If", "Shape", "Size"})
     | {"Transpose", "Slice", "Concat", "Split", "Gather", "MatMul", "ArgMax", "ArgMin", "Softmax"}
     | {"Pad", "CastLike", "QuantizeLinear", "DequantizeLinear"}
 )
@@ -44,10 +45,12 @@ def evaluate(node: ir.Node) -> list[Array] | None:
         return None
     if node.op_type == "Constant":
         return [_constant_attribute(node)]
-    if node.op_type in ("Shape", "Size"):
-        return _measure(node)
     arrays = [array for value in operands(node) if (array := constant(value)) is not None]
     if len(arrays) < len(operands(node)) or node.outputs[0].dtype is None:
+        return None
+    if node.op_type in _SHORTCUTS and not is_static(node.outputs[0]):
+        return None  # its operands of sizes were dropped
+    if node.op_type == "Slice" and not dims.is_static(*itertools.chain(*spans_of(node))):
         return None
     if _expands_too_far(node, arrays):
         return None
@@ -68,17 +71,6 @@ def _constant_attribute(node: ir.Node) -> Array:
         return np.asarray(item.as_tensor().numpy())
     dtypes = {"float": np.float32, "int": np.int64, "string": np.bytes_}
     return np.array(item.value, dtypes[name.removeprefix("value_").removesuffix("s")])
-
-
-def _measure(node: ir.Node) -> list[Array] | None:
-    shape = operand(node, 0).shape
-    if shape is None:
-        return None
-    dims = shape.dims[attribute(node, "start", 0) : attribute(node, "end")]
-    sizes = [size for size in dims if isinstance(size, int)]
-    if len(sizes) < len(dims):
-        return None
-    return [np.array(sizes if node.op_type == "Shape" else math.prod(sizes), np.int64)]
 
 
 def _expands_too_far(node: ir.Node, arrays: list[Array]) -> bool:
@@ -114,9 +106,9 @@ def _divide(_: ir.Node, left: Array, right: Array) -> Array:
 
 
 def _slice(node: ir.Node, data: Array, *_: Array) -> Array:
-    for axis, indices in enumerate(slice_ranges(node) or []):
-        if indices != range(data.shape[axis]):
-            data = data.take(np.array(indices, np.int64), axis)
+    for axis, (start, length, step) in enumerate(spans_of(node)):
+        if (start, length, step) != (0, data.shape[axis], 1):
+            data = data.take(start + step * np.arange(length), axis)
     return data
 
 
@@ -128,7 +120,7 @@ _SHORTCUTS: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(_RESHAPES, _reshape),
     "Div": _divide,
     "Slice": _slice,
-    "Expand": lambda node, data, _: np.broadcast_to(data, shape_of(node.outputs[0])),
+    "Expand": lambda node, data, *_: np.broadcast_to(data, shape_of(node.outputs[0])),
     "Gather": lambda node, data, indices: data.take(indices, attribute(node, "axis", 0)),
     "Transpose": lambda node, data: data.transpose(attribute(node, "perm")),
 }

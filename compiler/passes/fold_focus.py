@@ -7,8 +7,10 @@ convolution of twice the kernel, stride and padding reads the same pixels from t
 import numpy as np
 import onnx_ir as ir
 
+from compiler import dims
 from compiler.passes.editing import Builder, apply_rules
-from compiler.passes.geometry import slice_ranges
+from compiler.passes.geometry import PADS
+from compiler.passes.spans import Span, as_span, spans_of
 from compiler.passes.values import attribute, constant, operand, operands, producer, shape_of
 
 _CORNERS = [(0, 0), (0, 1), (1, 0), (1, 1)]
@@ -24,16 +26,12 @@ def _corner(part: ir.Value) -> tuple[ir.Value, tuple[int, int]] | None:
     if node is None or len(shape_of(part)) != 4:
         return None
     batch, channels, height, width = shape_of(operand(node, 0))
-    if height % 2 or width % 2:
-        return None
-    ranges = slice_ranges(node)
     for row, column in _CORNERS:
-        if ranges == [
-            range(batch),
-            range(channels),
-            range(row, height, 2),
-            range(column, width, 2),
-        ]:
+        halves = [
+            as_span(Span(first, dims.floor_div(size + 1 - first, 2), 2))
+            for first, size in ((row, height), (column, width))
+        ]
+        if spans_of(node) == [Span(0, batch), Span(0, channels), *halves]:
             return operand(node, 0), (row, column)
     return None
 
@@ -42,7 +40,7 @@ def _fold(build: Builder, node: ir.Node) -> ir.Value | None:
     stack, weights = producer(operand(node, 0), "Concat"), constant(operand(node, 1))
     if stack is None or weights is None or attribute(stack, "axis") != 1 or len(stack.inputs) != 4:
         return None
-    if attribute(node, "group") != 1 or max(attribute(node, "dilations")) != 1:
+    if attribute(node, "group") != 1 or max(attribute(node, "dilations")) != 1 or PADS in node.meta:
         return None
     parts = [found for part in operands(stack) if (found := _corner(part))]
     pictures, corners = {picture for picture, _ in parts}, [corner for _, corner in parts]
@@ -56,5 +54,11 @@ def _fold(build: Builder, node: ir.Node) -> ir.Value | None:
         name: [2 * number for number in attribute(node, name)]
         for name in ("kernel_shape", "strides", "pads")
     }
-    inputs = (pictures.pop(), merged, *node.inputs[2:])
-    return build.op("Conv", *inputs, dilations=[1, 1], group=1, **doubled)
+    (picture,) = pictures
+    for side in shape_of(picture)[2:]:
+        is_even = dims.equal(dims.floor_div(side, 2) * 2, side)
+        build.require(is_even, "needs an even height and width, not {}", side)
+    inputs = (picture, merged, *node.inputs[2:])
+    return build.shaped(
+        shape_of(node.outputs[0]), "Conv", *inputs, dilations=[1, 1], group=1, **doubled
+    )

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from compiler.passes.editing import resolved_nodes, set_attributes
+from compiler.passes.geometry import PADS
 from compiler.passes.operators import POOLS
 from compiler.passes.values import (
     Array,
@@ -19,7 +20,7 @@ from compiler.passes.values import (
 
 def fold_pads(model: ir.Model) -> None:
     for build, node in resolved_nodes(model.graph):
-        if kind(node) not in POOLS | {"Conv"} or len(node.outputs) > 1:
+        if kind(node) not in POOLS | {"Conv"} or len(node.outputs) > 1 or PADS in node.meta:
             continue
         while True:
             source = operand(node, 0)

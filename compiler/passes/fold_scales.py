@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from compiler import dims
 from compiler.passes.editing import Builder, Rule, apply_rules
+from compiler.passes.geometry import same_windows
 from compiler.passes.operators import CONVOLUTIONS
 from compiler.passes.values import (
     Array,
@@ -76,7 +78,7 @@ def _per_channel(numbers: Array, result: ir.Value, axis: int) -> Array | None:
     """One number for each index of the axis, unless they vary along another."""
     shape = shape_of(result)
     padded = (1,) * (len(shape) - np.ndim(numbers)) + np.shape(numbers)
-    if np.size(numbers) != padded[axis]:
+    if np.size(numbers) != padded[axis] or not dims.is_static(shape[axis]):
         return None
     return np.broadcast_to(np.reshape(numbers, -1), shape[axis])
 
@@ -100,7 +102,8 @@ def _fold_into_convolution(build: Builder, node: ir.Node, affine: _Affine) -> ir
         scaled = _scaled(grouped, scale.reshape(groups, 1, -1, 1))
     bias = (bias * scale + shift).astype(weights.dtype)
     inputs = (operand(node, 0), scaled.reshape(weights.shape), bias)
-    return build.op(node.op_type, *inputs, **attributes(node))
+    shape = shape_of(node.outputs[0])
+    return same_windows(node, build.shaped(shape, node.op_type, *inputs, **attributes(node)))
 
 
 def _fold_into_product(build: Builder, node: ir.Node, affine: _Affine) -> ir.Value | None:

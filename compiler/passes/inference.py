@@ -1,23 +1,45 @@
 """The types and shapes of one node's outputs, from those of its inputs."""
 
-import math
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import onnx
 import onnx_ir as ir
 
-from compiler.errors import CompileError
-from compiler.passes.geometry import resampling_of, slice_ranges, window_of
+from compiler.passes import movement_shapes, shape_rules
 from compiler.passes.operators import CONVOLUTIONS, CORE, POOLS
+from compiler.passes.resampling import resize_shape
 from compiler.passes.values import (
+    REFUSAL,
+    OpenFormError,
+    ShapeError,
     attribute,
+    is_known,
+    is_resolved,
     is_static,
     kind,
+    label_of,
     operand,
     operands,
-    shape_of,
     subgraphs,
 )
+from compiler.shapes import as_ir_shape, known_shape
 
+if TYPE_CHECKING:
+    from compiler.passes.editing import Builder
+
+# ONNX's inference carries the dimensions of the other operators through, by their names.
+SHAPE_RULES: dict[str, shape_rules.ShapeRule] = {
+    **shape_rules.RULES,
+    **movement_shapes.RULES,
+    "Resize": resize_shape,
+}
+# Their rules apply to static shapes too: they follow ONNX Runtime where it differs from ONNX's
+# inference, make checks that it leaves out, or settle the node's operands.
+_ALWAYS_BY_RULE = (
+    POOLS | CONVOLUTIONS | {"Resize", "Slice", "Reshape", "Pad", "Gather", "Tile", "TopK"}
+)
 # Operands that set a shape are short. Longer constants are weights, and are not serialised.
 _LONGEST_SHAPE_OPERAND = 4096
 _INFERENCE_ERRORS = (
@@ -29,9 +51,9 @@ _INFERENCE_ERRORS = (
 )
 
 
-def infer_outputs(node: ir.Node) -> None:
+def infer_outputs(build: Builder, node: ir.Node) -> None:
     """Set what can be known. A core operator whose inputs contradict each other is an error."""
-    if node.domain or subgraphs(node) or not onnx.defs.has(node.op_type):
+    if node.domain or subgraphs(node) or not onnx.defs.has(node.op_type) or is_resolved(node):
         return
     if any(value.type is None for value in operands(node)):
         return
@@ -39,19 +61,31 @@ def infer_outputs(node: ir.Node) -> None:
         # ONNX's newest inference refuses the parameter shapes of their older forms.
         node.outputs[0].type, node.outputs[0].shape = operand(node, 0).type, operand(node, 0).shape
         return
-    static = all(is_static(value) for value in operands(node))
+    rule, known = SHAPE_RULES.get(node.op_type), all(map(is_known, operands(node)))
     try:
         _infer_with_onnx(node)
-        if static:
-            _correct_shape(node)
+        settled = all(is_static(v) for v in (*node.inputs, *node.outputs) if v and v.name)
+        if rule and known and (not settled or node.op_type in _ALWAYS_BY_RULE):
+            for value, shape in zip(node.outputs, rule(build, node), strict=False):
+                value.shape = as_ir_shape(shape)
+    except OpenFormError as form:
+        node.meta[REFUSAL] = str(form)
+        known = False
     except _INFERENCE_ERRORS as error:
-        if static and (kind(node) in CORE or kind(node) == "Gemm"):
-            shapes = ", ".join(f"{value.dtype}{value.shape}" for value in operands(node))
-            raise CompileError(
-                f"{node.op_type} node {node.name!r} does not fit its inputs ({shapes}): "
+        if known and (kind(node) in CORE | {"Gemm"} or rule):
+            shapes = ", ".join(f"{value.dtype}{_described(value)}" for value in operands(node))
+            raise ShapeError(
+                f"{label_of(node)} does not fit its inputs ({shapes}): "
                 f"{str(error).splitlines()[0]!r}. If you passed --shape, the model may have "
                 "been exported for one size only; otherwise export it again."
             ) from error
+    if not known:
+        for value in node.outputs:
+            value.shape = None
+
+
+def _described(value: ir.Value) -> str:
+    return f"[{','.join(str(dim) if isinstance(dim, int) else '?' for dim in value.shape or ())}]"
 
 
 def _infer_with_onnx(node: ir.Node) -> None:
@@ -61,12 +95,14 @@ def _infer_with_onnx(node: ir.Node) -> None:
         kept = [item for item in proto.attribute if item.name != "pads"]
         proto.ClearField("attribute")
         proto.attribute.extend(kept)
-    types, data = {}, {}
+    types, data, ours = {}, {}, {}
     for value in operands(node):
         assert value.name is not None and value.type is not None
         types[value.name] = ir.serde.serialize_type(value.type)
         if value.shape is not None:
             ir.serde.serialize_shape_into(types[value.name], value.shape)
+            pairs = zip(value.shape, known_shape(value) or (), strict=False)
+            ours.update({dim.value: own for dim, own in pairs if not isinstance(dim, int)})
         tensor = value.const_value
         if tensor is not None and len(tensor.shape) <= 1 and tensor.size <= _LONGEST_SHAPE_OPERAND:
             data[value.name] = ir.serde.serialize_tensor(tensor)
@@ -75,34 +111,6 @@ def _infer_with_onnx(node: ir.Node) -> None:
     for value in node.outputs:
         if value.name in inferred:
             value.type = ir.serde.deserialize_type_proto_for_type(inferred[value.name])
-            value.shape = ir.serde.deserialize_type_proto_for_shape(inferred[value.name])
-
-
-def _correct_shape(node: ir.Node) -> None:
-    """Follow ONNX Runtime where it differs, and make the checks that ONNX leaves out."""
-    result = node.outputs[0]
-    if node.op_type in POOLS | CONVOLUTIONS:
-        source = shape_of(operand(node, 0))
-        channels = source[1] if node.op_type in POOLS else _output_channels(node)
-        sizes = window_of(node).output
-        if min(sizes) < 1:
-            raise ValueError("the input is smaller than the kernel")
-        for value in node.outputs:
-            value.shape = ir.Shape([source[0], channels, *sizes])
-    elif node.op_type == "Resize" and (resampling := resampling_of(node)):
-        result.shape = ir.Shape(resampling.output)
-    elif node.op_type == "Slice" and (ranges := slice_ranges(node)) is not None:
-        result.shape = ir.Shape([len(indices) for indices in ranges])
-    elif node.op_type == "Reshape" and is_static(result):
-        count = math.prod(shape_of(operand(node, 0)))
-        if math.prod(shape_of(result)) != count:
-            raise ValueError(f"the elements do not fill the shape {result.shape}")
-
-
-def _output_channels(node: ir.Node) -> int:
-    groups = int(attribute(node, "group", 1))
-    first, second = shape_of(operand(node, 1))[:2]
-    taken, made = (second * groups, first) if node.op_type == "Conv" else (first, second * groups)
-    if taken != shape_of(operand(node, 0))[1]:
-        raise ValueError(f"the weights are for {taken} input channels")
-    return made
+            shape = ir.serde.deserialize_type_proto_for_shape(inferred[value.name])
+            found = [dim if isinstance(dim, int) else ours.get(dim.value) for dim in shape or ()]
+            value.shape = None if shape is None or None in found else as_ir_shape(found)

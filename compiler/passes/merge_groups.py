@@ -6,8 +6,10 @@ Converters from frameworks without grouped convolution write one Conv for each g
 import numpy as np
 import onnx_ir as ir
 
+from compiler import dims
 from compiler.passes.editing import Builder, apply_rules
-from compiler.passes.geometry import slice_ranges
+from compiler.passes.geometry import PADS, same_windows
+from compiler.passes.spans import Span, spans_of
 from compiler.passes.values import (
     attribute,
     attributes,
@@ -44,12 +46,13 @@ def _merge(build: Builder, node: ir.Node) -> ir.Value | None:
         weights.append(kernel)
         biases.append(bias)
     settings = attributes(first) | {"group": attribute(first, "group") * len(groups)}
-    return build.op("Conv", source, np.concatenate(weights), np.concatenate(biases), **settings)
+    inputs = (source, np.concatenate(weights), np.concatenate(biases))
+    return same_windows(first, build.shaped(shape_of(node.outputs[0]), "Conv", *inputs, **settings))
 
 
 def _geometry(conv: ir.Node) -> list[object]:
     lists = [list(attribute(conv, name)) for name in ("strides", "dilations", "pads")]
-    return [*lists, attribute(conv, "group")]
+    return [*lists, attribute(conv, "group"), conv.meta.get(PADS)]
 
 
 def _common_source(groups: list[ir.Node]) -> ir.Value | None:
@@ -60,9 +63,11 @@ def _common_source(groups: list[ir.Node]) -> ir.Value | None:
         if cut is None or source not in (None, operand(cut, 0)):
             return None
         source = operand(cut, 0)
-        expected = [range(size) for size in shape_of(source)]
-        width, spare = divmod(len(expected[1]), len(groups))
-        expected[1] = range(index * width, (index + 1) * width)
-        if spare or slice_ranges(cut) != expected:
+        expected = [Span(0, size) for size in shape_of(source)]
+        if not dims.is_static(expected[1].length):
+            return None
+        width, spare = divmod(expected[1].length, len(groups))
+        expected[1] = Span(index * width, width)
+        if spare or spans_of(cut) != expected:
             return None
     return source

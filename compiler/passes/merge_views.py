@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from compiler.dims import Dim
 from compiler.passes.editing import Builder, Rule, apply_rules
-from compiler.passes.geometry import slice_ranges
+from compiler.passes.spans import Span, as_span, spans_of
 from compiler.passes.values import attribute, operand, operands, producer, shape_of
 
 
@@ -13,7 +14,7 @@ def merge_views(model: ir.Model) -> None:
     apply_rules(model.graph, _RULES)
 
 
-def keeps_order(shape: Sequence[int], perm: Sequence[int]) -> bool:
+def keeps_order(shape: Sequence[Dim], perm: Sequence[int]) -> bool:
     """Whether the transposition moves only axes of size 1, and so is a reshape."""
     moved = [axis for axis in perm if shape[axis] != 1]
     return moved == sorted(moved)
@@ -35,14 +36,11 @@ def _slice(build: Builder, node: ir.Node) -> ir.Value | None:
     earlier = producer(operand(node, 0), "Slice")
     if earlier is None:
         return None
-    outer, inner = slice_ranges(earlier), slice_ranges(node)
-    if outer is None or inner is None:
-        return None
-    ranges = {}
-    for axis, (first, second) in enumerate(zip(outer, inner, strict=True)):
-        start, step = first.start + second.start * first.step, first.step * second.step
-        ranges[axis] = range(start, start + len(second) * step, step)
-    return build.slice(operand(earlier, 0), ranges)
+    spans = {
+        axis: Span(first.start + second.start * first.step, second.length, first.step * second.step)
+        for axis, (first, second) in enumerate(zip(spans_of(earlier), spans_of(node), strict=True))
+    }
+    return build.slice(operand(earlier, 0), spans)
 
 
 def _concat(build: Builder, node: ir.Node) -> ir.Value | None:
@@ -59,12 +57,10 @@ def _rejoin(build: Builder, first: ir.Value, second: ir.Value, axis: int) -> ir.
     left, right = producer(first, "Slice"), producer(second, "Slice")
     if left is None or right is None or operand(left, 0) is not operand(right, 0):
         return None
-    before, after = slice_ranges(left), slice_ranges(right)
-    if before is None or after is None:
-        return None
-    start, step, count = before[axis].start, before[axis].step, len(before[axis])
-    whole = range(start, start + (count + len(after[axis])) * step, step)
-    before[axis] = whole[count:]
+    before, after = spans_of(left), spans_of(right)
+    start, length, step = before[axis]
+    whole = Span(start, length + after[axis].length, step)
+    before[axis] = as_span(Span(start + length * step, after[axis].length, step))
     if before != after:
         return None
     return build.slice(operand(left, 0), dict(enumerate(before)) | {axis: whole})

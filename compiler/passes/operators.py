@@ -18,6 +18,12 @@ COMPOSITE_REDUCTIONS = _names("ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum Re
 POOLS = _names("MaxPool AveragePool")
 CONVOLUTIONS = _names("Conv ConvTranspose")
 
+# Elementwise too, and computed at compile time where their operands allow it.
+RARE_ELEMENTWISE = _names(
+    """Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh BitShift BitwiseAnd BitwiseOr BitwiseXor
+    BitwiseNot"""
+)
+
 # What is left after `simplify`, and so what a back end has to implement.
 CORE = (
     ELEMENTWISE

@@ -37,6 +37,7 @@ PASSES: list[Callable[[ir.Model], None]] = [
     rewrite_elementwise.rewrite_elementwise,
     rewrite_normalizations.rewrite_normalizations,
     rewrite_products.rewrite_products,
+    rewrite_movements.rewrite_movements,
     fold_constants,
     make_explicit,
     # Less work.

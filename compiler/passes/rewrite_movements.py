@@ -5,8 +5,10 @@ import itertools
 import numpy as np
 import onnx_ir as ir
 
-from compiler.errors import CompileError
+from compiler import dims
 from compiler.passes.editing import Builder, Rule, apply_rules
+from compiler.passes.reading import read
+from compiler.passes.spans import Span
 from compiler.passes.values import (
     attribute,
     axis_of,
@@ -33,14 +35,14 @@ def _dropout(build: Builder, node: ir.Node) -> list[ir.Value] | None:
     source = operand(node, 0)
     if len(node.outputs) == 1:
         return [source]
-    return [source, build.op("Expand", np.array(True), shape_of(source))]
+    return [source, build.expand(np.array(True), shape_of(source))]
 
 
 def _split(build: Builder, node: ir.Node) -> list[ir.Value]:
     axis = axis_of(node, 0)
     ends = itertools.accumulate(shape_of(value)[axis] for value in node.outputs)
     return [
-        build.slice(operand(node, 0), {axis: range(start, end)})
+        build.slice(operand(node, 0), {axis: Span(start, end - start)})
         for start, end in itertools.pairwise([0, *ends])
     ]
 
@@ -48,7 +50,7 @@ def _split(build: Builder, node: ir.Node) -> list[ir.Value]:
 def _depth_to_space(build: Builder, node: ir.Node) -> ir.Value:
     batch, channels, height, width = shape_of(operand(node, 0))
     block = attribute(node, "blocksize")
-    depth = channels // block**2
+    depth = dims.floor_div(channels, block**2)
     if attribute(node, "mode", "DCR") == "DCR":
         split, perm = (block, block, depth), (0, 3, 4, 1, 5, 2)
     else:
@@ -58,23 +60,20 @@ def _depth_to_space(build: Builder, node: ir.Node) -> ir.Value:
 
 
 def _space_to_depth(build: Builder, node: ir.Node) -> ir.Value:
-    batch, channels, height, width = shape_of(operand(node, 0))
-    block = attribute(node, "blocksize")
-    split = (batch, channels, height // block, block, width // block, block)
+    block, (*_, height, width) = attribute(node, "blocksize"), shape_of(node.outputs[0])
+    split = (*shape_of(operand(node, 0))[:2], height, block, width, block)
     perm = (0, 3, 5, 1, 2, 4) if attribute(node, "mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
     blocks = build.reshape(operand(node, 0), split)
     return build.reshape(build.transpose(blocks, perm), shape_of(node.outputs[0]))
 
 
-def _tile(build: Builder, node: ir.Node) -> ir.Value | None:
-    repeats = integers(operand(node, 1))
-    if repeats is None:
-        return None
+def _tile(build: Builder, node: ir.Node) -> ir.Value:
+    repeats = read(build, operand(node, 1))
     narrow, wide = [], []
     for count, size in zip(repeats, shape_of(operand(node, 0)), strict=True):
         narrow += [size] if count == 1 else [1, size]
         wide += [size] if count == 1 else [count, size]
-    expanded = build.op("Expand", build.reshape(operand(node, 0), narrow), wide)
+    expanded = build.expand(build.reshape(operand(node, 0), narrow), wide)
     return build.reshape(expanded, shape_of(node.outputs[0]))
 
 
@@ -82,7 +81,7 @@ def _constant_of_shape(build: Builder, node: ir.Node) -> ir.Value:
     tensor = attribute(node, "value")
     fill = np.zeros((), np.float32) if tensor is None else tensor.numpy().reshape(())
     assert node.outputs[0].dtype is not None
-    return build.op("Expand", fill.astype(node.outputs[0].dtype.numpy()), shape_of(node.outputs[0]))
+    return build.expand(fill.astype(node.outputs[0].dtype.numpy()), shape_of(node.outputs[0]))
 
 
 def _gather(build: Builder, node: ir.Node) -> ir.Value | None:
@@ -92,16 +91,16 @@ def _gather(build: Builder, node: ir.Node) -> ir.Value | None:
         return None
     axis = axis_of(node, 0)
     size = shape_of(operand(node, 0))[axis]
-    if indices.min() < -size or indices.max() >= size:
-        raise CompileError(
-            f"Gather node {node.name!r} reads past the {size} elements of its input. If you "
-            "passed --shape, the model may have been exported for one size only."
-        )
-    flat = indices.reshape(-1).astype(np.int64) % size
+    flat = indices.reshape(-1).astype(np.int64)
+    if dims.is_static(size):
+        flat %= size
+    elif flat.min() < 0 <= flat.max():
+        return None
     step = int(flat[1] - flat[0]) if flat.size > 1 else 1
     if step == 0 or (np.diff(flat) != step).any():
         return None
-    taken = build.slice(operand(node, 0), {axis: range(flat[0], flat[-1] + step, step)})
+    start = int(flat[0]) + (size if flat[0] < 0 else 0)
+    taken = build.slice(operand(node, 0), {axis: Span(start, flat.size, step)})
     return build.reshape(taken, shape_of(node.outputs[0]))
 
 

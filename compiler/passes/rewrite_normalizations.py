@@ -1,13 +1,14 @@
 """Express normalisations, global pools and composite reductions as plain reductions."""
 
-import math
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from compiler import dims
 from compiler.passes.editing import Builder, Rule, apply_rules
 from compiler.passes.make_explicit import reduced_axes
 from compiler.passes.operators import COMPOSITE_REDUCTIONS
+from compiler.passes.spans import Span
 from compiler.passes.values import (
     attribute,
     axis_of,
@@ -92,7 +93,8 @@ def _scale_and_shift(build: Builder, node: ir.Node, value: ir.Value) -> ir.Value
 
 def _group_normalization(build: Builder, node: ir.Node) -> ir.Value:
     shape, groups = shape_of(operand(node, 0)), attribute(node, "num_groups")
-    grouped = build.reshape(operand(node, 0), (shape[0], groups, math.prod(shape[1:]) // groups))
+    length = dims.floor_div(shape[1], groups) * dims.product(shape[2:])
+    grouped = build.reshape(operand(node, 0), (shape[0], groups, length))
     result = _standardize(build, grouped, [2], _epsilon(node))[0]
     if not node.meta.get("legacy"):
         return _scale_and_shift(build, node, build.reshape(result, shape))
@@ -124,9 +126,9 @@ def _local_response_normalization(build: Builder, node: ir.Node) -> ir.Value:
     pads = [0] * 2 * len(shape)
     pads[1], pads[len(shape) + 1] = (size - 1) // 2, size // 2
     squares = build.op("Pad", build.op("Mul", source, source), pads, mode="constant")
-    total = build.slice(squares, {1: range(shape[1])})
+    total = build.slice(squares, {1: Span(0, shape[1])})
     for start in range(1, size):
-        total = build.op("Add", total, build.slice(squares, {1: range(start, start + shape[1])}))
+        total = build.op("Add", total, build.slice(squares, {1: Span(start, shape[1])}))
     scaled = build.op("Mul", total, attribute(node, "alpha", 1e-4) / size)
     base = build.op("Add", scaled, attribute(node, "bias", 1.0))
     return build.op("Mul", source, build.op("Pow", base, -attribute(node, "beta", 0.75)))
@@ -156,7 +158,7 @@ def _legacy_softmax(build: Builder, node: ir.Node) -> ir.Value | None:
     if len(axes) == 1:
         return build.op("Softmax", source, axis=axes[0])
     shape = shape_of(source)
-    rows = build.reshape(source, (*shape[: axes[0]], math.prod(shape[axes[0] :])))
+    rows = build.reshape(source, (*shape[: axes[0]], dims.product(shape[axes[0] :])))
     return build.reshape(build.op("Softmax", rows, axis=axes[0]), shape)
 
 

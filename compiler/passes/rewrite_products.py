@@ -1,13 +1,14 @@
 """Express Gemm, Einsum and Attention as MatMul."""
 
-import math
-import string
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from compiler import dims
+from compiler.dims import Dim
 from compiler.passes.editing import Builder, Rule, apply_rules
+from compiler.passes.shape_rules import einsum_sizes, einsum_subscripts
 from compiler.passes.values import (
     attribute,
     dtype_of,
@@ -46,16 +47,14 @@ def _gemm(build: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _einsum(build: Builder, node: ir.Node) -> ir.Value | None:
-    inputs, arrow, output = attribute(node, "equation").replace(" ", "").partition("->")
-    terms = [
-        (value, _subscripts(text, rank_of(value)))
-        for value, text in zip(operands(node), inputs.split(","), strict=True)
-    ]
-    if any(len(set(labels)) < len(labels) for _, labels in terms):
+    subscripts, wanted = einsum_subscripts(node)
+    if any(len(set(labels)) < len(labels) for labels in subscripts):
         return None  # a diagonal
-    if not arrow:
-        output = "..." + "".join(c for c in sorted(string.ascii_letters) if inputs.count(c) == 1)
-    wanted = _subscripts(output, rank_of(node.outputs[0]))
+    sizes, terms = einsum_sizes(node), []
+    for value, labels in zip(operands(node), subscripts, strict=True):
+        pairs = zip(labels, shape_of(value), strict=True)
+        shape = tuple(1 if size == 1 else sizes[label] for label, size in pairs)
+        terms.append((value if shape == shape_of(value) else build.expand(value, shape), labels))
     # Without its axes of size 1, no term needs broadcasting.
     terms = [_arrange(build, term, [[label] for label in _long_axes(term)]) for term in terms]
     term, *rest = terms
@@ -67,13 +66,7 @@ def _einsum(build: Builder, node: ir.Node) -> ir.Value | None:
     return build.reshape(ordered, shape_of(node.outputs[0]))
 
 
-def _subscripts(text: str, rank: int) -> list[str]:
-    """The axes under an ellipsis are numbered from the right, as they broadcast."""
-    before, _, after = text.partition("...")
-    return [*before, *map(str, range(rank - len(before) - len(after), 0, -1)), *after]
-
-
-def _sizes(term: _Term) -> dict[str, int]:
+def _sizes(term: _Term) -> dict[str, Dim]:
     return dict(zip(term[1], shape_of(term[0]), strict=True))
 
 
@@ -88,7 +81,7 @@ def _arrange(build: Builder, term: _Term, groups: Sequence[Sequence[str]]) -> _T
     if len(order) == len(labels):
         value = build.transpose(value, [labels.index(label) for label in order])
     sizes = _sizes(term)
-    return build.reshape(value, [math.prod(sizes[c] for c in group) for group in groups]), order
+    return build.reshape(value, [dims.product(sizes[c] for c in group) for group in groups]), order
 
 
 def _sum_out(build: Builder, term: _Term, needed: set[str]) -> _Term:
@@ -126,8 +119,14 @@ def _attention(build: Builder, node: ir.Node) -> ir.Value | None:
     key, value = (_heads(build, operand(node, i), attribute(node, "kv_num_heads")) for i in (1, 2))
     batch, heads, length, depth = shape_of(query)
     _, groups, keys, _ = shape_of(key)
-    if mask is not None and (mask.dtype != query.dtype or shape_of(mask)[-1] != keys):
+    if not dims.is_static(heads, groups, depth):
         return None
+    if mask is not None:
+        covers = dims.equal(shape_of(mask)[-1], keys)
+        if mask.dtype != query.dtype or covers == 0:
+            return None
+        build.require(covers, "needs a mask for all {} keys", keys)
+        mask = build.reshape(mask, (*shape_of(mask)[:-1], keys))
     # Query heads that share a key head are stacked as more rows.
     stacked = (batch, groups, heads // groups * length)
     scores = build.op(
@@ -140,8 +139,10 @@ def _attention(build: Builder, node: ir.Node) -> ir.Value | None:
     if mask is not None:
         scores = build.op("Add", scores, mask)
     if attribute(node, "is_causal"):
-        future = np.triu(np.full((length, keys), -np.inf, dtype_of(query).numpy()), 1)
-        scores = build.op("Add", scores, future)
+        rows, columns = (build.op("Range", build.sizes(0), size, 1) for size in (length, keys))
+        future = build.op("Greater", columns, build.reshape(rows, (length, 1)))
+        lowest, zero = (np.array(number, dtype_of(query).numpy()) for number in (-np.inf, 0))
+        scores = build.op("Add", scores, build.op("Where", future, lowest, zero))
     weights = build.reshape(build.op("Softmax", scores, axis=3), (*stacked, keys))
     result = build.op("MatMul", weights, value)
     result = build.reshape(result, (batch, heads, length, shape_of(value)[3]))
@@ -154,7 +155,7 @@ def _heads(build: Builder, value: ir.Value, count: int) -> ir.Value:
     if rank_of(value) == 4:
         return value
     batch, length, width = shape_of(value)
-    split = build.reshape(value, (batch, length, count, width // count))
+    split = build.reshape(value, (batch, length, count, dims.floor_div(width, count)))
     return build.transpose(split, (0, 2, 1, 3))
 
 

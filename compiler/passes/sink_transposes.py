@@ -6,17 +6,16 @@ work in any layout, so they are moved to the convolutions' own, and the pairs va
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
+from compiler.dims import Shape
 from compiler.passes.editing import Builder, resolved_nodes
-from compiler.passes.geometry import slice_ranges
 from compiler.passes.merge_views import keeps_order
 from compiler.passes.operators import CONVOLUTIONS, ELEMENTWISE, REDUCTIONS
+from compiler.passes.spans import spans_of
 from compiler.passes.values import (
     attribute,
     attributes,
-    constant,
     integers,
     is_resolved,
     kind,
@@ -86,7 +85,7 @@ def _permutation(node: ir.Node | None) -> list[int] | None:
     return None if perm is None else list(perm)
 
 
-def _padded_shape(value: ir.Value, rank: int) -> tuple[int, ...]:
+def _padded_shape(value: ir.Value, rank: int) -> Shape:
     return (1,) * (rank - rank_of(value)) + shape_of(value)
 
 
@@ -140,33 +139,28 @@ def _concat(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value:
     return build.transpose(moved, perm)
 
 
-def _slice(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value | None:
-    ranges = slice_ranges(node)
-    if ranges is None:
-        return None
+def _slice(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value:
     source = _undo(build, operand(node, 0), perm)
-    return build.transpose(build.slice(source, dict(zip(perm, ranges, strict=True))), perm)
+    return build.transpose(build.slice(source, dict(zip(perm, spans_of(node), strict=True))), perm)
 
 
 def _per_axis(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value | None:
     """Pad and Resize, whose other operands list one or two numbers for each axis."""
-    if "axes" in node.attributes or (node.op_type == "Pad" and optional_operand(node, 3)):
-        return None
     inputs: list[ir.Value | None] = [_undo(build, operand(node, 0), perm)]
+    inverse = _inverse(perm)
     for value in node.inputs[1:]:
         if value is not None and rank_of(value) > 0:
-            numbers = constant(value)
-            if numbers is None:
-                return None
-            value = build.constant(numbers.reshape(-1, len(perm))[:, _inverse(perm)].reshape(-1))
+            rows = range(0, shape_of(value)[0], len(perm))
+            value = build.op("Gather", value, [row + i for row in rows for i in inverse], axis=0)
         inputs.append(value)
-    return build.transpose(build.op(node.op_type, *inputs, **attributes(node)), perm)
+    shape = [shape_of(node.outputs[0])[axis] for axis in inverse]
+    return build.transpose(build.shaped(shape, node.op_type, *inputs, **attributes(node)), perm)
 
 
 def _resize(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value | None:
     # Runtimes resample the last axes; a Transpose that puts the right ones there stays.
     before, after = shape_of(operand(node, 0)), shape_of(node.outputs[0])
-    resized = [perm[axis] for axis in np.flatnonzero(np.not_equal(before, after))]
+    resized = [axis for axis, old, new in zip(perm, before, after, strict=True) if old != new]
     return _per_axis(build, node, perm) if min(resized, default=0) >= 2 else None
 
 

@@ -74,13 +74,14 @@ def _top_k(build: Builder, node: ir.Node) -> None:
 def _split_evenly(_: Builder, node: ir.Node) -> None:
     if len(node.inputs) < 2 or node.inputs[1] is None:
         set_attributes(node, num_outputs=len(node.outputs))
+        node.meta["evenly"] = True
 
 
 def _resize(build: Builder, node: ir.Node) -> None:
     listed = _take(node, "scales")
     scales = operand(node, 1) if listed is None else np.array(listed, np.float32)
     build.set_inputs(operand(node, 0), None, scales)
-    node.op_type = "Resize"
+    may_shrink, node.op_type = node.op_type == "Resize", "Resize"
     is_nearest = attribute(node, "mode", "nearest").lower() == "nearest"
     set_attributes(
         node,
@@ -88,7 +89,7 @@ def _resize(build: Builder, node: ir.Node) -> None:
         coordinate_transformation_mode="asymmetric",
         nearest_mode="floor",
     )
-    node.meta["legacy"] = is_nearest
+    node.meta["legacy"] = is_nearest and may_shrink
 
 
 def _softmax(_: Builder, node: ir.Node) -> None:
@@ -111,6 +112,7 @@ def _grid_sample(_: Builder, node: ir.Node) -> None:
 # The operator, the first opset that no longer has the old form, and the upgrade.
 _UPGRADES: list[tuple[str, int, _Upgrade]] = [
     ("BatchNormalization", 9, _drop("spatial")),
+    ("Scan", 9, _mark_legacy),
     ("Slice", 10, _move_to_inputs("starts", "ends", "axes")),
     ("TopK", 10, _top_k),
     ("Resize", 11, _resize),

@@ -6,7 +6,23 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from compiler import dims
+from compiler.dims import Shape
+from compiler.errors import CompileError
+from compiler.shapes import DOMAIN, known_shape
+
 Array = NDArray[Any]
+SIZES_NODE, READ_NODE, REQUIRE_NODE = (f"{DOMAIN}.{n}" for n in ("Sizes", "ReadSizes", "Require"))
+# Keys of a node's `meta`: the new symbols in its outputs, and why it was left unresolved.
+BINDS, REFUSAL = "binds", "refusal"
+
+
+class ShapeError(CompileError):
+    """A node cannot run on inputs of these shapes."""
+
+
+class OpenFormError(Exception):
+    """A node's result has no rank that we can know. The message completes "Reshape with ..."."""
 
 
 def kind(node: ir.Node | None) -> str:
@@ -29,6 +45,10 @@ def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
 
 def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
+
+
+def label_of(node: ir.Node) -> str:
+    return f"{node.op_type} node {(node.name or '').split('#')[0]!r}"
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -57,16 +77,25 @@ def is_static(value: ir.Value) -> bool:
     return value.dtype is not None and value.shape is not None and value.shape.is_static()
 
 
+def is_known(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and known_shape(value) is not None
+
+
 def is_resolved(node: ir.Node) -> bool:
-    """Whether every tensor around the node is static. Rewrites leave other nodes alone."""
+    """Whether every tensor around the node has a shape. Rewrites leave other nodes alone."""
     named_outputs = [value for value in node.outputs if value.name]
-    return all(is_static(value) for value in (*operands(node), *named_outputs))
+    return all(is_known(value) for value in (*operands(node), *named_outputs))
 
 
-def shape_of(value: ir.Value) -> tuple[int, ...]:
-    if value.shape is None:
+def shape_of(value: ir.Value) -> Shape:
+    shape = known_shape(value)
+    if shape is None:
         raise ValueError(f"the shape of {value.name!r} is unknown")
-    return value.shape.numpy()
+    return shape
+
+
+def size_of(value: ir.Value) -> dims.Dim:
+    return dims.product(shape_of(value))
 
 
 def rank_of(value: ir.Value) -> int:

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from compiler.passes.editing import fresh_name, set_attributes
-from compiler.passes.values import attribute, constant, dtype_of, kind
+from compiler.passes.values import attribute, constant, dtype_of, kind, subgraphs
 
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _WIDE = ir.DataType.FLOAT
@@ -17,10 +17,10 @@ def widen_floats(model: ir.Model) -> None:
         if value.dtype in _NARROW and (array := constant(value)) is not None:
             value.const_value = ir.tensor(array.astype(np.float32), name=value.name)
             value.type = ir.TensorType(_WIDE)
-    for node in graph:
+    for node in graph.all_nodes():
         if kind(node) == "Cast" and attribute(node, "to") in _NARROW:
             set_attributes(node, to=int(_WIDE))
-        for value in node.outputs:
+        for value in (*node.outputs, *(v for inner in subgraphs(node) for v in inner.inputs)):
             if value.dtype in _NARROW:
                 value.type = ir.TensorType(_WIDE)
     for value in graph.inputs:

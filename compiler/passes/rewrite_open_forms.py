@@ -1,0 +1,82 @@
+"""Rewrites that come before inference, for nodes whose result is easier to build than to state."""
+
+import onnx_ir as ir
+
+from compiler import dims
+from compiler.passes.axes import count_flags, flags_of, read_axes, without
+from compiler.passes.editing import Builder, Rule
+from compiler.passes.operators import COMPOSITE_REDUCTIONS, REDUCTIONS
+from compiler.passes.reading import as_dimensions
+from compiler.passes.spans import Span
+from compiler.passes.values import (
+    attribute,
+    attributes,
+    axis_of,
+    constant,
+    operand,
+    optional_operand,
+    rank_of,
+    shape_of,
+    size_of,
+)
+
+
+def _reduction(build: Builder, node: ir.Node) -> ir.Value | None:
+    """With run-time axes, each axis becomes a kept one and a reduced one, and one of them is 1."""
+    source, given = operand(node, 0), optional_operand(node, 1)
+    if given is None or constant(given) is not None:
+        return None
+    if size_of(given) == 0:
+        build.set_inputs(source)
+        return None
+    shape = shape_of(source)
+    axes = read_axes(build, given, len(shape))
+    flags = flags_of(axes, len(shape))
+    pairs = [
+        dims.select(flag, *choice)
+        for flag, size in zip(flags, shape, strict=True)
+        for choice in ((1, size), (size, 1))
+    ]
+    pairs = as_dimensions(build, pairs)
+    odd_axes = range(1, len(pairs), 2)
+    result = build.op(node.op_type, build.reshape(source, pairs), odd_axes, keepdims=0)
+    if attribute(node, "keepdims", 1):
+        return result
+    kept = without(shape, flags, count_flags(build, axes, flags))
+    return build.reshape(result, as_dimensions(build, kept))
+
+
+def _cumulative(build: Builder, node: ir.Node) -> ir.Value | None:
+    """With a run-time axis, the axes before it become one, and so do those behind it."""
+    source, given = operand(node, 0), operand(node, 1)
+    if constant(given) is not None:
+        return None
+    shape = shape_of(source)
+    (axis,) = read_axes(build, given, len(shape), 1)
+    parts = [
+        dims.product(dims.select(test(place, axis), size, 1) for place, size in enumerate(shape))
+        for test in (dims.less, dims.equal, lambda a, b: dims.less(b, a))
+    ]
+    folded = build.reshape(source, as_dimensions(build, parts))
+    return build.reshape(build.op(node.op_type, folded, build.sizes(1), **attributes(node)), shape)
+
+
+def _compress(build: Builder, node: ir.Node) -> ir.Value:
+    source, condition, axis = operand(node, 0), operand(node, 1), 0
+    if attribute(node, "axis") is None:
+        source = build.reshape(source, (size_of(source),))
+    else:
+        axis = axis_of(node, 0)
+    if rank_of(condition) != 1:
+        condition = build.reshape(condition, (size_of(condition),))
+    length = dims.minimum(size_of(condition), shape_of(source)[axis])
+    found = build.op("NonZero", build.slice(condition, {0: Span(0, length)}))
+    return build.op("Gather", source, build.reshape(found, shape_of(found)[1:]), axis=axis)
+
+
+# Each gets a node whose inputs have shapes and whose outputs have none yet.
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(REDUCTIONS | COMPOSITE_REDUCTIONS, _reduction),
+    **dict.fromkeys(("CumSum", "CumProd"), _cumulative),
+    "Compress": _compress,
+}

@@ -21,7 +21,8 @@ from sdk.text import printable
 
 def run_pipeline(options: Options, progress: Progress) -> None:
     with progress.stage("Reading the model"):
-        source = load_source(options.source, options.shapes, options.outputs, progress.say)
+        static = options.executor == "graph"
+        source = load_source(options.source, options.shapes, options.outputs, progress.say, static)
         graph = source.model.graph
 
     with progress.stage("Simplifying the graph"):

@@ -143,6 +143,8 @@ def _is_known(value: ir.Value) -> bool:
 def _problem_of(node: ir.Node) -> str | None:
     """What is wrong with the node itself; unknown shapes behind another's fault are not its own."""
     kind = kind_of(node)
+    if refusal := node.meta.get(passes.REFUSAL):
+        return f"{kind} with {refusal}"
     lowered = kind in OPERATORS or kind in FORMULAS
     if not lowered and kind not in passes.REWRITTEN | passes.FOLDED:
         return kind

@@ -2,5 +2,6 @@
 
 from compiler.passes.operators import CORE, FOLDED
 from compiler.passes.pipeline import REWRITTEN, simplify
+from compiler.passes.values import REFUSAL
 
-__all__ = ["CORE", "FOLDED", "REWRITTEN", "simplify"]
+__all__ = ["CORE", "FOLDED", "REFUSAL", "REWRITTEN", "simplify"]

@@ -10,7 +10,14 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from compiler import dims
-from compiler.passes.operators import CONVOLUTIONS, ELEMENTWISE, FOLDED, REDUCTIONS
+from compiler.passes.operators import (
+    CONVOLUTIONS,
+    ELEMENTWISE,
+    FOLDED,
+    INDEXING,
+    RARE_ELEMENTWISE,
+    REDUCTIONS,
+)
 from compiler.passes.spans import spans_of
 from compiler.passes.values import (
     Array,
@@ -27,14 +34,15 @@ from compiler.passes.values import (
 LARGEST_EXPANSION = 1 << 18
 
 _RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
-_EXPANDING = ELEMENTWISE | {"Expand", "Tile", "ConstantOfShape"}
+_EXPANDING = ELEMENTWISE | RARE_ELEMENTWISE | {"Expand", "Tile", "ConstantOfShape", "Range"}
 # Other operators on constants are either rewritten to these, or left to their kernels.
 _EVALUATED = (
     _EXPANDING
     | _RESHAPES
     | REDUCTIONS
-    | (FOLDED - {"If", "Shape", "Size"})
-    | {"Transpose", "Slice", "Concat", "Split", "Gather", "MatMul", "ArgMax", "ArgMin", "Softmax"}
+    | (FOLDED - {"Shape", "Size"})
+    | (INDEXING - {"CumProd"})
+    | {"Transpose", "Slice", "Concat", "Split", "MatMul", "ArgMax", "ArgMin", "Softmax"}
     | {"Pad", "CastLike", "QuantizeLinear", "DequantizeLinear"}
 )
 
@@ -48,8 +56,8 @@ def evaluate(node: ir.Node) -> list[Array] | None:
     arrays = [array for value in operands(node) if (array := constant(value)) is not None]
     if len(arrays) < len(operands(node)) or node.outputs[0].dtype is None:
         return None
-    if node.op_type in _SHORTCUTS and not is_static(node.outputs[0]):
-        return None  # its operands of sizes were dropped
+    if not is_static(node.outputs[0]):
+        return None
     if node.op_type == "Slice" and not dims.is_static(*itertools.chain(*spans_of(node))):
         return None
     if _expands_too_far(node, arrays):
@@ -75,7 +83,7 @@ def _constant_attribute(node: ir.Node) -> Array:
 
 def _expands_too_far(node: ir.Node, arrays: list[Array]) -> bool:
     result = node.outputs[0]
-    if node.op_type not in _EXPANDING or not is_static(result):
+    if node.op_type not in _EXPANDING:
         return False
     limit = max(LARGEST_EXPANSION, *(array.size for array in arrays))
     return math.prod(shape_of(result)) > limit and not _must_be_constant(result)

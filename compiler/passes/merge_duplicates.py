@@ -9,6 +9,7 @@ from compiler.passes.editing import Builder, remove
 from compiler.passes.geometry import PADS
 from compiler.passes.operators import CORE
 from compiler.passes.values import (
+    BINDS,
     REQUIRE_NODE,
     SIZES_NODE,
     constant,
@@ -21,6 +22,7 @@ from compiler.shapes import REQUIREMENT, SIZES
 
 # Constants up to this many elements are compared by content, larger ones by identity.
 _LARGEST_COMPARED = 1024
+_MERGED = (CORE | {SIZES_NODE}) - {"Identity", "If", "Loop"}
 
 
 def merge_duplicates(model: ir.Model) -> None:
@@ -34,7 +36,7 @@ def _merge(graph: ir.Graph, scope: ir.Graph, seen: ChainMap[Hashable, ir.Node]) 
         if kind(node) == REQUIRE_NODE:
             if seen.setdefault(node.meta[REQUIREMENT].condition, node) is not node:
                 remove(node)
-        elif kind(node) in (CORE | {SIZES_NODE}) - {"Identity"} and len(node.outputs) == 1:
+        elif kind(node) in _MERGED and len(node.outputs) == 1 and BINDS not in node.meta:
             result = node.outputs[0]
             sizes = tuple(result.meta[SIZES].flat) if SIZES in result.meta else None
             details = result.dtype, shape_of(result), sizes, tuple(node.meta.get(PADS, ()))

@@ -24,18 +24,23 @@ RARE_ELEMENTWISE = _names(
     BitwiseNot"""
 )
 
-# What is left after `simplify`, and so what a back end has to implement.
+INDEXING = _names(
+    """Gather GatherElements GatherND ScatterElements ScatterND TopK NonZero Range CumSum
+    CumProd"""
+)
+
+# What is left after `simplify`, and so what a back end has to implement, besides the operators
+# of compiler.shapes.
 CORE = (
     ELEMENTWISE
+    | RARE_ELEMENTWISE
     | REDUCTIONS
     | POOLS
     | CONVOLUTIONS
-    | _names("MatMul Resize Softmax ArgMax ArgMin Transpose Reshape Slice Expand Concat Pad Gather")
+    | INDEXING
+    | _names("MatMul Resize Softmax ArgMax ArgMin Transpose Reshape Slice Expand Concat Pad")
+    | _names("NonMaxSuppression RoiAlign GridSample Unique If Loop")
 )
 
-# Accepted only where the result is known at compile time.
-FOLDED = _names(
-    """Constant Shape Size Range If NonZero ScatterND ScatterElements GatherND GatherElements
-    Trilu CumSum OneHot EyeLike TopK Compress Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh
-    BitShift BitwiseAnd BitwiseOr BitwiseXor BitwiseNot"""
-)
+# These have no kernel. They become constants or sizes.
+FOLDED = _names("Constant Shape Size Trilu OneHot EyeLike")

@@ -53,7 +53,7 @@ PASSES: list[Callable[[ir.Model], None]] = [
 
 # Operators outside the core that the passes express in it.
 REWRITTEN = (
-    frozenset({"CastLike", "Upsample"}).union(
+    frozenset({"CastLike", "Upsample", "Compress"}).union(
         rewrite_movements.RULES,
         rewrite_elementwise.RULES,
         rewrite_normalizations.RULES,

@@ -9,6 +9,7 @@ import string
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 import onnx_ir as ir
 
 from compiler import dims
@@ -156,7 +157,9 @@ def _found(node: ir.Node, among: Dim) -> Dim:
 
 def _non_zero(_: Builder, node: ir.Node) -> Shapes:
     source = operand(node, 0)
-    return [(max(rank_of(source), 1), _found(node, size_of(source)))]
+    array = constant(source)
+    count = _found(node, size_of(source)) if array is None else np.count_nonzero(array)
+    return [(max(rank_of(source), 1), count)]
 
 
 def _suppression(_: Builder, node: ir.Node) -> Shapes:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from compiler.dims import Shape
 from compiler.passes.editing import Builder, resolved_nodes
 from compiler.passes.merge_views import keeps_order
-from compiler.passes.operators import CONVOLUTIONS, ELEMENTWISE, REDUCTIONS
+from compiler.passes.operators import CONVOLUTIONS, ELEMENTWISE, RARE_ELEMENTWISE, REDUCTIONS
 from compiler.passes.spans import spans_of
 from compiler.passes.values import (
     attribute,
@@ -181,7 +181,7 @@ def _reduction(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value | Non
 
 
 _SINKS: dict[str, _Sink] = {
-    **dict.fromkeys(ELEMENTWISE - {"Identity"}, _elementwise),
+    **dict.fromkeys((ELEMENTWISE | RARE_ELEMENTWISE) - {"Identity"}, _elementwise),
     **dict.fromkeys(REDUCTIONS | {"ArgMax", "ArgMin"}, _reduction),
     "Transpose": _transpose,
     "Concat": _concat,

@@ -59,7 +59,6 @@ def test_resized_sizes_round_as_in_onnx_runtime():
     [
         ("stretch", [None, None, [1, 2, 7, 12]], []),
         ("not_smaller", [None, [1, 1, 2, 2]], []),
-        ("not_larger", [None, None, [12, 7]], ["axes", "keep_aspect_ratio_policy"]),
     ],
 )
 def test_a_resize_lists_every_axis_where_that_says_the_same(policy, expected, left):

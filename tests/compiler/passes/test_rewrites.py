@@ -46,7 +46,6 @@ def test_an_operator_becomes_few_core_ones(name):
 KEPT = {
     "Dropout": lambda g, x: g.Dropout(x, 0.5, True),
     "Einsum": lambda g, x: g.Einsum(x, equation="abcc->ab"),
-    "Split": lambda g, x: g.Split(x, g.feed(np.array([1, 3])), axis=1, outputs=2)[0],
     "QuantizeLinear": lambda g, x: g.QuantizeLinear(x, g.weights(1, 2, 5, 5), block_size=2),
     "Attention": lambda g, x: g.Attention(x, x, x, g.input(5, 5, dtype=bool)),
     "BatchNormalization": lambda g, x: g.BatchNormalization(

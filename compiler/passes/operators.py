@@ -21,7 +21,7 @@ CONVOLUTIONS = _names("Conv ConvTranspose")
 # Elementwise too, and computed at compile time where their operands allow it.
 RARE_ELEMENTWISE = _names(
     """Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh BitShift BitwiseAnd BitwiseOr BitwiseXor
-    BitwiseNot"""
+    BitwiseNot Shrink"""
 )
 
 INDEXING = _names(

@@ -13,7 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import ROOT
-from benchmarks.accuracy import box_map, package_box_map
+from benchmarks.accuracy import mean_ap, package_mean_ap
 from benchmarks.footprint import make_runtime_environment, measure_footprint
 from benchmarks.plain_pipeline import PlainYolov8, PlainYolox
 from benchmarks.speed import ONNX_RUNTIME, OPENVINO, OURS, measure_speed
@@ -132,8 +132,8 @@ def report_accuracy(subjects: Sequence[Subject], corpus: Path) -> None:
     title = "Box mAP (IoU 0.5 to 0.95) on the corpus's eval photos."
     start_table(title, "Model", OURS, f"{ONNX_RUNTIME} and OpenCV", "Difference")
     for subject in subjects:
-        ours = package_box_map(subject.package, corpus)
-        plain = box_map(DETECTORS[subject.name][2](subject.source), corpus)
+        ours = package_mean_ap(subject.package, corpus)
+        plain = mean_ap(DETECTORS[subject.name][2](subject.source), corpus)
         print_row(subject.name, f"{ours:.4f}", f"{plain:.4f}", f"{ours - plain:+.4f}")
 
 

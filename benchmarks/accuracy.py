@@ -1,4 +1,4 @@
-"""Box mAP of a package and of the plain pipeline, scored by pycocotools."""
+"""Box and mask mAP of a package and of the plain pipeline, scored by pycocotools."""
 
 from __future__ import annotations
 
@@ -6,16 +6,19 @@ import contextlib
 import io
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from pycocotools.mask import encode
 
 from benchmarks import plain_pipeline
-from benchmarks.plain_pipeline import Detections
+from benchmarks.plain_pipeline import Array, Detections
 from sdk import load_model
 
 
-def box_map(detect: Callable[[Path], Detections], corpus: Path) -> float:
+def mean_ap(detect: Callable[[Path], Detections], corpus: Path) -> float:
     """COCO's mean average precision over IoU 0.5 to 0.95, on the corpus's eval photos."""
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO(corpus / "photos" / "eval.json")
@@ -23,19 +26,20 @@ def box_map(detect: Callable[[Path], Detections], corpus: Path) -> float:
         found = []
         for image in truth.dataset["images"]:
             detections = detect(corpus / "photos" / "eval" / image["file_name"])
-            for (x1, y1, x2, y2), score, class_id in zip(*(part.tolist() for part in detections)):
+            for region, score, class_id in zip(*detections):
                 identity = {"image_id": image["id"], "category_id": category_ids[class_id]}
-                found.append({**identity, "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score})
+                found.append({**identity, **_as_coco(region), "score": float(score)})
         if not found:
             return 0.0
-        evaluation = COCOeval(truth, truth.loadRes(found), "bbox")
+        evaluation = COCOeval(truth, truth.loadRes(found), "bbox" if "bbox" in found[0] else "segm")
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
     return float(evaluation.stats[0])
 
 
-def package_box_map(package: Path, corpus: Path) -> float:
+def package_mean_ap(package: Path, corpus: Path) -> float:
+    """Scores masks if the package gives them, and else boxes."""
     with load_model(package) as model:
 
         def detect(photo: Path) -> Detections:
@@ -47,6 +51,14 @@ def package_box_map(package: Path, corpus: Path) -> float:
             )
             if result.boxes is None:
                 raise SystemExit(f"{package} is not a detector.")
-            return result.boxes, result.scores, result.class_ids
+            regions = result.boxes if result.masks is None else result.masks
+            return regions, result.scores, result.class_ids
 
-        return box_map(detect, corpus)
+        return mean_ap(detect, corpus)
+
+
+def _as_coco(region: Array) -> dict[str, Any]:
+    if region.ndim == 2:
+        return {"segmentation": encode(np.asfortranarray(region, np.uint8))}
+    x1, y1, x2, y2 = region.tolist()
+    return {"bbox": [x1, y1, x2 - x1, y2 - y1]}

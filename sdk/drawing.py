@@ -6,6 +6,8 @@ import colorsys
 import contextlib
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from sdk.text import printable
@@ -17,6 +19,7 @@ Colour = tuple[int, int, int]
 
 _GOLDEN_RATIO = 0.618033988749895
 _MAX_LABEL_LETTERS = 48
+_MASK_OPACITY = 110
 
 
 def draw_result(canvas: Image.Image, result: Result) -> None:
@@ -33,13 +36,20 @@ def draw_result(canvas: Image.Image, result: Result) -> None:
             pen.caption(0, row * pen.caption_height, caption, colour)
         return
     for mask, colour in zip(() if result.masks is None else result.masks, colours):
-        canvas.paste(colour, mask=Image.fromarray(mask.astype("uint8") * 110))
+        _tint(canvas, mask, colour)
     # Worst first, and captions last, so that the best ones stay readable.
     objects = list(zip(result.boxes.tolist(), captions, colours))[::-1]
     for box, _, colour in objects:
         pen.draw.rectangle(box, outline=colour, width=max(2, text_size // 7))
     for box, caption, colour in objects:
         pen.caption(box[0], max(0, box[1] - pen.caption_height), caption, colour)
+
+
+def _tint(canvas: Image.Image, mask: NDArray[np.bool_], colour: Colour) -> None:
+    rows = np.flatnonzero(mask.any(axis=1)).tolist()
+    if rows:
+        opacity = mask[rows[0] : rows[-1] + 1].astype(np.uint8) * _MASK_OPACITY
+        canvas.paste(colour, (0, rows[0], canvas.width, rows[-1] + 1), Image.fromarray(opacity))
 
 
 class _Pen:
@@ -55,7 +65,9 @@ class _Pen:
             text = text.encode("latin-1", "replace").decode("latin-1")
         width = self._font.getbbox(text)[2] + 2 * self._margin
         left = max(0, min(left, self._canvas_width - width))
-        self.draw.rectangle((left, top, left + width, top + self.caption_height), fill=colour)
+        # The outline keeps overlapping captions of one colour from reading as one.
+        outline = colour[0] // 3, colour[1] // 3, colour[2] // 3
+        self.draw.rectangle((left, top, left + width, top + self.caption_height), colour, outline)
         self.draw.text((left + self._margin, top + self._margin), text, "black", self._font)
 
 

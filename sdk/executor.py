@@ -7,17 +7,11 @@ from functools import partial
 from numbers import Integral
 from typing import Any, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from sdk import memory, native
 from sdk.cpu import usable_cores
 from sdk.errors import InputError
-from sdk.images import ImageSource
-from sdk.manifest import TensorSpec, byte_size, static_shape
-from sdk.memory import Bytes, BytesLike
-from sdk.preprocess import StagedPicture, batch_size, stage
-from sdk.recipe import Preprocess
+from sdk.manifest import TensorSpec
+from sdk.memory import BytesLike
 from sdk.sessions import SESSIONS, Session, Tensors
 from sdk.sessions.base import LoadedVariant
 from sdk.tensors import checked_inputs
@@ -87,33 +81,3 @@ class Executor:
         """Return new arrays for all outputs."""
         inputs = checked_inputs(feeds, self.inputs)
         return self.call(lambda session: session.run(inputs))
-
-    def prepare(self, preprocess: Preprocess, image: ImageSource) -> NDArray[Any]:
-        """Return the model's whole input for a picture, which fills every place of the batch."""
-        spec = self.inputs[preprocess.input]
-        batch = batch_size(preprocess, spec)
-        picture = stage(preprocess, image)
-        item = memory.allocate(byte_size(spec) // batch)
-        self.call(lambda session: _prepare(session, picture, item))
-        return np.tile(item, batch).view(spec.dtype).reshape(static_shape(spec))
-
-    def run_pictures(self, preprocess: Preprocess, pictures: Sequence[StagedPicture]) -> Tensors:
-        """Prepare at most one batch of pictures and run the model, which has one input, on it."""
-        spec = self.inputs[preprocess.input]
-        size, batch = byte_size(spec), batch_size(preprocess, spec)
-
-        def job(session: Session) -> Tensors:
-            tensor = session.picture_bytes(size)
-            items = tensor.reshape(batch, -1)
-            for index, picture in enumerate(pictures):
-                _prepare(session, picture, items[index])
-            # An answer must not depend on what an earlier call left in the spare places.
-            items[len(pictures) :] = 0
-            return session.run([tensor.view(spec.dtype).reshape(static_shape(spec))])
-
-        return self.call(job)
-
-
-def _prepare(session: Session, picture: StagedPicture, item: Bytes) -> None:
-    pixels = memory.as_argument(memory.as_bytes(picture.pixels))
-    session.prepare(session.variant.threads, pixels, *picture.sampling, item)

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn, overload
-
-import numpy as np
+from typing import Any, NoReturn, Union, overload
 
 from sdk import native
-from sdk.decoders import find_decoder, settings_for
-from sdk.decoders.base import Decoded, Settings
 from sdk.devices import require_variant, resolve_device
 from sdk.errors import InputError, SightpackError
 from sdk.executor import Executor, Tensors, thread_count
-from sdk.geometry import Placement
 from sdk.images import ImageSource
 from sdk.manifest import Manifest, TensorSpec
 from sdk.package import Package
-from sdk.preprocess import batch_size, stage
+from sdk.prediction import Predictor
 from sdk.recipe import Recipe
 from sdk.results import Result
 from sdk.tensors import selected_outputs
-from sdk.text import printable, quoted
+from sdk.text import printable
+
+Option = Union[float, tuple[int, int], None]
 
 
 def load_model(
@@ -93,27 +90,25 @@ class Model:
         return self._executor.threads
 
     @overload
-    def predict(self, image: ImageSource, **options: float | None) -> Result: ...
+    def predict(self, image: ImageSource, **options: Option) -> Result: ...
 
     @overload
-    def predict(
-        self, image: list[Any] | tuple[Any, ...], **options: float | None
-    ) -> list[Result]: ...
+    def predict(self, image: list[Any] | tuple[Any, ...], **options: Option) -> list[Result]: ...
 
-    def predict(self, image: Any, **options: float | None) -> Result | list[Result]:
+    def predict(self, image: Any, **options: Option) -> Result | list[Result]:
         """Return the result for a picture, or a list of results for a list of pictures.
 
         Args:
             image: A path, encoded bytes, a binary file, a PIL image or an RGB uint8 array.
             **options: ``score_threshold``, ``iou_threshold`` and ``max_detections`` for detectors;
-                ``top_k`` and ``score_threshold`` for classifiers.
+                ``top_k`` and ``score_threshold`` for classifiers; ``input_size``, one side or a
+                height and a width, for models that leave those open.
         """
-        recipe = self._recipe()
-        settings = settings_for(recipe, options)
+        predictor = Predictor(self._executor, self._recipe(), self._manifest.labels or (), options)
         # Files are iterators too, over their lines.
         if isinstance(image, (list, tuple, Iterator)) and not hasattr(image, "read"):
-            return self._predict_all(list(image), recipe, settings)
-        return self._predict_all([image], recipe, settings)[0]
+            return predictor.predict(list(image))
+        return predictor.predict([image])[0]
 
     __call__ = predict
 
@@ -160,44 +155,4 @@ class Model:
                 "This package has no recipe, so it takes tensors and not pictures. "
                 "Call run(), or compile the model again with --recipe."
             )
-        if len(self.inputs) != 1:
-            names = quoted(spec.name for spec in self.inputs)
-            raise InputError(f"A picture cannot fill all of the inputs {names}. Call run().")
         return recipe
-
-    def _predict_all(self, images: list[Any], recipe: Recipe, settings: Settings) -> list[Result]:
-        preprocess, decode = recipe.preprocess, find_decoder(recipe).decode
-        batch = batch_size(preprocess, self.inputs[0])
-        results = []
-        for start in range(0, len(images), batch):
-            pictures = []
-            for index, image in enumerate(images[start : start + batch], start):
-                try:
-                    pictures.append(stage(preprocess, image))
-                except InputError as error:
-                    if len(images) == 1:
-                        raise
-                    raise InputError(f"Item {index} of the list: {error}") from error
-            outputs = self._executor.run_pictures(preprocess, pictures)
-            for index, picture in enumerate(pictures):
-                own = outputs if batch == 1 else _batch_item(outputs, index, batch)
-                results.append(self._result(decode(own, settings, preprocess), picture.placement))
-        return results
-
-    def _result(self, decoded: Decoded, placement: Placement) -> Result:
-        class_ids, scores, boxes = decoded
-        if boxes is not None:
-            boxes = placement.to_picture(boxes)
-            # A box that lay wholly in the padding has been clipped to nothing.
-            inside = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-            class_ids, scores, boxes = class_ids[inside], scores[inside], boxes[inside]
-        names = self._manifest.labels or ()
-        labels = [names[i] if i < len(names) else str(i) for i in class_ids.tolist()]
-        return Result(class_ids, labels, scores, boxes, (placement.width, placement.height))
-
-
-def _batch_item(outputs: Tensors, index: int, batch: int) -> Tensors:
-    return {
-        name: tensor[index : index + 1] if np.shape(tensor)[:1] == (batch,) else tensor
-        for name, tensor in outputs.items()
-    }

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from sdk.errors import PackageError
-from sdk.geometry import Placement, place
+from sdk.geometry import Placement
 from sdk.images import ImageSource, Pixels, as_image, as_pixels, load_picture, pillow
-from sdk.manifest import TensorSpec, static_shape
+from sdk.manifest import TensorSpec
+from sdk.picture_input import fit
 from sdk.recipe import Preprocess
 from sdk.text import quoted
 
@@ -28,30 +28,20 @@ class StagedPicture(NamedTuple):
     pixels: Pixels
     sampling: Placement
     placement: Placement
+    # The recipe, with the input size that this picture gets.
+    preprocess: Preprocess
 
 
-def stage(preprocess: Preprocess, source: ImageSource) -> StagedPicture:
+def stage(preprocess: Preprocess, spec: TensorSpec, source: ImageSource) -> StagedPicture:
     """Decode and place a picture; resize it too if the recipe wants one of Pillow's filters."""
     picture = load_picture(source)
     size = picture.shape[:2] if isinstance(picture, np.ndarray) else picture.size[::-1]
-    placement = place(preprocess, *size)
+    preprocess, placement = fit(preprocess, spec, *size)
     if preprocess.interpolation == "linear" or placement[:2] == placement[2:4]:
-        return StagedPicture(as_pixels(picture), placement, placement)
+        return StagedPicture(as_pixels(picture), placement, placement, preprocess)
     resized, top, left = _resize(preprocess, as_image(picture), placement)
     sampling = Placement(resized.height, resized.width, resized.height, resized.width, top, left)
-    return StagedPicture(as_pixels(resized), sampling, placement)
-
-
-def batch_size(preprocess: Preprocess, spec: TensorSpec) -> int:
-    """Return how many pictures the input holds."""
-    item = preprocess.height * preprocess.width * (1 if preprocess.channels == "L" else 3)
-    pictures, rest = divmod(math.prod(static_shape(spec)), item)
-    if rest or not pictures:
-        raise PackageError(
-            f"The recipe's {preprocess.width} x {preprocess.height} pictures do not fit the "
-            f"input {quoted([spec.name])} ({spec}). Compile the model again."
-        )
-    return pictures
+    return StagedPicture(as_pixels(resized), sampling, placement, preprocess)
 
 
 def _resize(preprocess: Preprocess, image: Image, placement: Placement) -> tuple[Image, int, int]:

@@ -11,6 +11,7 @@ class Preprocess:
     """How a picture becomes the model's input: ``(pixel - mean) / std``, pixels being 0 to 255."""
 
     input: str
+    # For a side that the model leaves open, this is the default.
     height: int
     width: int
     layout: Literal["NCHW", "NHWC"]
@@ -23,6 +24,15 @@ class Preprocess:
     std: tuple[float, ...]
     pad_value: float = 0.0
     crop_fraction: float = 1.0
+    # What open sides become: "whole" is height x width; "trimmed" drops as much of the padding as
+    # it can; "own" does too, and never enlarges the picture.
+    sizing: Literal["whole", "trimmed", "own"] = "whole"
+    # Open sides are multiples of this.
+    stride: int = 1
+    # How many pictures an open batch may hold.
+    largest_batch: int = 1
+    # An input that takes each picture's original height and width.
+    size_input: str | None = None
 
 
 @dataclass(frozen=True)

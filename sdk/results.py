@@ -50,8 +50,9 @@ class Result:
     @property
     def masks(self) -> NDArray[np.bool_] | None:
         """bool (N, height, width), built on first use; None if the model gives no masks."""
-        if self._masks is None and self._build_masks is not None:
-            self._masks = self._build_masks()
+        if (build := self._build_masks) is not None:
+            self._masks = build()
+            self._build_masks = None  # It holds the model's outputs.
         return self._masks
 
     def __len__(self) -> int:

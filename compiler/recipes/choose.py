@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from compiler.errors import CompileError
 from compiler.recipes.classifier import NORMALISATIONS, match_classifier
-from compiler.recipes.evidence import Evidence, Match, Misfit, NearMiss, Probe, find_image_input
+from compiler.recipes.end2end import match_end2end
+from compiler.recipes.evidence import Evidence, Probe
+from compiler.recipes.image_input import find_image_input
 from compiler.recipes.labels import choose_labels, labels_from_metadata, labels_from_user
+from compiler.recipes.match import Match, Misfit, NearMiss
+from compiler.recipes.open_dimensions import settle_open_dimensions
+from compiler.recipes.torchvision_detection import match_torchvision
+from compiler.recipes.yolov3_nms import match_yolov3_nms
 from compiler.recipes.yolov5 import match_yolov5
 from compiler.recipes.yolov8 import match_yolov8
 from compiler.recipes.yolox import match_yolox
@@ -21,14 +28,19 @@ Matcher = Callable[[Evidence], Match]
 
 # `auto` tries these in order, and then a classifier.
 _DETECTORS: dict[str, Matcher] = {
+    "torchvision-detection": match_torchvision,
+    "yolo-end2end": match_end2end,
     "yolox": match_yolox,
     "yolov5": match_yolov5,
+    "yolov8-seg": partial(match_yolov8, masks=True),
     "yolov8": match_yolov8,
 }
 _NAMED: dict[str, Matcher] = {
     **{name: partial(match_classifier, name=name) for name in NORMALISATIONS},
     **_DETECTORS,
     "yolo11": match_yolov8,
+    "yolo11-seg": _DETECTORS["yolov8-seg"],
+    "yolov3-nms": match_yolov3_nms,
 }
 RECIPE_NAMES = ("auto", "raw", *_NAMED)
 
@@ -56,7 +68,10 @@ def choose_recipe(
         count = len(known.names) if known else None
         image = find_image_input(inputs)
         evidence = Evidence(image, outputs, metadata, count, name != "auto", probe)
+        if image.size_input and name not in ("auto", "yolov3-nms"):
+            raise Misfit("the model has 2 inputs, not one picture")
         match = _NAMED[name](evidence) if evidence.named else _recognise(evidence)
+        preprocess, size_notes = settle_open_dimensions(evidence, match.recipe.preprocess)
     except Misfit as misfit:
         if name != "auto":
             raise CompileError(
@@ -67,10 +82,10 @@ def choose_recipe(
         return None, unused_labels
 
     say(f"Recipe {match.recipe.name}: {match.summary}.")
-    say(f"Pictures: {_describe_preprocess(match.recipe.preprocess)}.")
-    for note in match.notes:
+    say(f"Pictures: {_describe_preprocess(preprocess)}.")
+    for note in (*size_notes, *match.notes):
         say(note)
-    return match.recipe, choose_labels(given, embedded, match.recipe.decoder, match.classes, say)
+    return replace(match.recipe, preprocess=preprocess), choose_labels(given, embedded, match, say)
 
 
 def _check_name(name: str) -> None:
@@ -86,6 +101,8 @@ def _check_name(name: str) -> None:
 
 
 def _recognise(evidence: Evidence) -> Match:
+    if evidence.image.size_input:
+        return match_yolov3_nms(evidence)
     reason = Misfit(f"its outputs are {evidence.describe_outputs()}")
     for matcher in (*_DETECTORS.values(), match_classifier):
         try:
@@ -110,7 +127,8 @@ def _describe_preprocess(preprocess: Preprocess) -> str:
         "stretch": "stretched",
     }[preprocess.resize]
     channels = "grey" if preprocess.channels == "L" else preprocess.channels
+    bound = "" if preprocess.sizing == "whole" else "up to "
     return (
-        f"{preprocess.height}x{preprocess.width} {channels} ({preprocess.layout}), {placing}, "
-        f"(pixel - {numbers(preprocess.mean)}) / {numbers(preprocess.std)}"
+        f"{bound}{preprocess.height}x{preprocess.width} {channels} ({preprocess.layout}), "
+        f"{placing}, (pixel - {numbers(preprocess.mean)}) / {numbers(preprocess.std)}"
     )

@@ -9,16 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from compiler.recipes.evidence import (
-    FLOATS,
-    Evidence,
-    Match,
-    Misfit,
-    NearMiss,
-    describe,
-    fixed_shape,
-    within_0_and_1,
-)
+from compiler.recipes.evidence import Evidence, fixed_shape, within_0_and_1
+from compiler.recipes.match import FLOATS, Match, Misfit, NearMiss, describe
 from sdk.manifest import TensorSpec
 from sdk.recipe import Preprocess, Recipe
 
@@ -37,11 +29,14 @@ NORMALISATIONS = {
     "imagenet-0-to-1": Normalisation((0.0,), (255.0,)),
     "imagenet-0-to-255": Normalisation((0.0,), (1.0,)),
 }
+USUAL_SIDE = 224
 # Models of thumbnails, such as digits, are trained on the whole picture.
 SMALLEST_CROPPED_SIZE = 96
 
 
 def match_classifier(evidence: Evidence, name: str = "") -> Match:
+    if any(output.dtype in FLOATS and len(output.shape) > 1 for output in evidence.outputs):
+        evidence = evidence.sized(USUAL_SIDE)
     output = _find_scores(evidence)
     classes = _class_count(output)
     activation, meaning = _read_scores(evidence, output)

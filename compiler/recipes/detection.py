@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from compiler.recipes.evidence import (
-    Evidence,
-    ImageInput,
-    Misfit,
-    NearMiss,
-    describe,
-    fixed_shape,
-    within_0_and_1,
-)
+from compiler.recipes.evidence import Evidence, fixed_shape, within_0_and_1
+from compiler.recipes.image_input import ImageInput
+from compiler.recipes.match import FLOATS, Misfit, NearMiss, describe
 from sdk.manifest import TensorSpec
 from sdk.recipe import Preprocess
 
 Table = NDArray[np.float64]
 
+USUAL_SIDE = 640
 THRESHOLDS = {"score_threshold": 0.25, "iou_threshold": 0.45}
 # The standard heads, P6, P2, and the two-level heads of the tiny models.
 STRIDE_SETS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
@@ -45,17 +40,21 @@ def on_any_grid(image: ImageInput, output: TensorSpec) -> bool:
     return any(find_strides(image, size, per_cell) for size in sizes for per_cell in (1, 3))
 
 
-def find_head(evidence: Evidence, expected: str) -> TensorSpec:
+def find_head(evidence: Evidence, expected: str) -> tuple[Evidence, TensorSpec]:
+    """The one table among the outputs, with the evidence at the size that its shape is for."""
+    if any(len(output.shape) == 3 and output.dtype in FLOATS for output in evidence.outputs):
+        evidence = evidence.sized(USUAL_SIDE)
     tables = [output for output in evidence.float_outputs() if len(output.shape) == 3]
     if len(tables) != 1:
         raise wrong_shape(evidence, expected)
-    return tables[0]
+    return evidence, tables[0]
 
 
 def wrong_shape(evidence: Evidence, expected: str) -> Misfit:
-    size = f"{evidence.image.height}x{evidence.image.width}"
+    image = evidence.image
+    size = f"{image.height}x{image.width} " if image.height and image.width else ""
     return Misfit(
-        f"it needs one float output shaped {expected} for a {size} picture, "
+        f"it needs one float output shaped {expected} for a {size}picture, "
         f"and gets {evidence.describe_outputs()}"
     )
 
@@ -86,12 +85,33 @@ def describe_units(units: str) -> str:
     )
 
 
-def mask_coefficients(evidence: Evidence) -> int:
-    """How many columns belong to a segmentation head's one output of mask prototypes."""
-    maps = [shape for output in evidence.outputs if len(shape := fixed_shape(output)) == 4]
+class Prototypes(NamedTuple):
+    """A segmentation head's maps, of which each mask is a weighted sum."""
+
+    name: str
+    layout: Literal["NCHW", "NHWC"]
+    channels: int
+
+    def options(self) -> dict[str, str]:
+        return {"prototypes": self.name, "prototype_layout": self.layout}
+
+
+def find_prototypes(evidence: Evidence) -> Prototypes | None:
+    """The layout is the one in which the maps have the picture's shape, else the picture's own."""
+    maps = [output for output in evidence.float_outputs() if len(output.shape) == 4]
     if len(maps) != 1:
-        return 0
-    return maps[0][1 if evidence.image.layout == "NCHW" else 3]
+        return None
+    image, name, (_, first, middle, last) = evidence.image, maps[0].name, fixed_shape(maps[0])
+    readings = {
+        Prototypes(name, "NCHW", first): (middle, last),
+        Prototypes(name, "NHWC", last): (first, middle),
+    }
+
+    def misfit(reading: Prototypes) -> tuple[bool, bool]:
+        rows, columns = readings[reading]
+        return abs(rows * image.width / image.height - columns) > 1, reading.layout != image.layout
+
+    return min(readings, key=misfit)
 
 
 def count_score_columns(table: Table) -> int:
@@ -117,7 +137,7 @@ def beyond_boxes(evidence: Evidence, head: TensorSpec, table: Table) -> str | No
     """Why the columns after the box cannot all be read as scores, if they cannot."""
     if task := TASKS_BEYOND_BOXES.get(evidence.metadata.get("task", "")):
         return f"its metadata says that it is a {task} model"
-    if mask_coefficients(evidence):
+    if find_prototypes(evidence):
         return "it has an output of masks beside its boxes, as a segmentation model does"
     if count_score_columns(table) < table.shape[1] - 4:
         return (
@@ -128,11 +148,16 @@ def beyond_boxes(evidence: Evidence, head: TensorSpec, table: Table) -> str | No
 
 
 def detector_preprocess(
-    image: ImageInput,
+    evidence: Evidence,
     channels: Literal["RGB", "BGR"],
     resize: Literal["letterbox", "top-left"],
     std: Sequence[float],
 ) -> Preprocess:
+    image = evidence.image
+    tables = [fixed_shape(output)[1:] for output in evidence.outputs if len(output.shape) == 3]
+    grids = [
+        find_strides(image, n, per_cell) for sizes in tables for n in sizes for per_cell in (1, 3)
+    ]
     scaled_mean, scaled_std = image.scaling([0.0], std)
     return Preprocess(
         input=image.spec.name,
@@ -145,4 +170,6 @@ def detector_preprocess(
         mean=scaled_mean,
         std=scaled_std,
         pad_value=114.0,
+        sizing="trimmed",
+        stride=max((strides[-1] for strides in grids if strides), default=32),
     )

@@ -1,64 +1,31 @@
-"""What a recipe may look at to recognise a model, and the form of its answer."""
+"""What a recipe may look at to recognise a model."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from compiler.errors import CompileError
+from compiler.recipes.image_input import ImageInput
+from compiler.recipes.match import FLOATS, NearMiss, describe
+from sdk.executor import Tensors
 from sdk.manifest import TensorSpec
-from sdk.recipe import Recipe
 from sdk.text import printable
 
-Probe = Callable[[dict[str, NDArray[Any]]], dict[str, NDArray[Any]]]
-FLOATS = ("float16", "float32", "float64")
+Probe = Callable[[Tensors], Tensors]
+
+# Exports often declare open sides and run only at the size that they were traced with.
+_COMMON_SIDES = (224, 256, 299, 320, 384, 416, 448, 512, 640)
+_LARGEST_STATED_SIDE = 4096
+_LONGEST_COMPLAINT = 200
 
 
-class Misfit(Exception):
-    """Why a recipe does not suit the model, as a clause."""
-
-
-class NearMiss(Misfit):
-    """The model is a relative of the recipe's family, so this reason is the one worth telling."""
-
-
-@dataclass(frozen=True)
-class Match:
-    recipe: Recipe
-    classes: int
-    summary: str
-    notes: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class ImageInput:
-    spec: TensorSpec
-    batch: int
-    height: int
-    width: int
-    channels: int
-    layout: Literal["NCHW", "NHWC"]
-
-    def scaling(
-        self, mean: Sequence[float], std: Sequence[float]
-    ) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """Fits a colour normalisation to this input; 8-bit inputs take the pixels themselves."""
-        if self.spec.dtype not in FLOATS:
-            mean, std = [128.0 if self.spec.dtype == "int8" else 0.0], [1.0]
-
-        def per_channel(values: Sequence[float]) -> tuple[float, ...]:
-            if len(values) != self.channels:
-                values = [sum(values) / len(values)] * self.channels
-            return tuple(round(float(value), 6) for value in values)
-
-        return per_channel(mean), per_channel(std)
-
-
-def describe(spec: TensorSpec) -> str:
-    return printable(f"'{spec.name}' ({spec.dtype} {'x'.join(map(str, spec.shape)) or 'scalar'})")
+class CannotRun(NearMiss):
+    """The source model refused a probe."""
 
 
 def fixed_shape(spec: TensorSpec) -> tuple[int, ...]:
@@ -67,22 +34,7 @@ def fixed_shape(spec: TensorSpec) -> tuple[int, ...]:
     return sizes if len(sizes) == len(spec.shape) else ()
 
 
-def find_image_input(inputs: Sequence[TensorSpec]) -> ImageInput:
-    if len(inputs) != 1:
-        raise Misfit(f"the model has {len(inputs)} inputs, not one picture")
-    spec, shape = inputs[0], fixed_shape(inputs[0])
-    if len(shape) == 4 and spec.dtype in (*FLOATS, "uint8", "int8"):
-        if shape[1] in (1, 3):
-            return ImageInput(spec, shape[0], shape[2], shape[3], shape[1], "NCHW")
-        if shape[3] in (1, 3):
-            return ImageInput(spec, shape[0], shape[1], shape[2], shape[3], "NHWC")
-    raise Misfit(
-        f"the input {describe(spec)} is not a batch of pictures "
-        "(NCHW or NHWC of a fixed size, 1 or 3 channels, floats or bytes)"
-    )
-
-
-@dataclass
+@dataclass(frozen=True)
 class Evidence:
     image: ImageInput
     outputs: Sequence[TensorSpec]
@@ -91,7 +43,7 @@ class Evidence:
     # The user named the recipe, so it need only be possible, not likely.
     named: bool
     probe: Probe
-    _answers: dict[tuple[float, float], dict[str, NDArray[Any]]] = field(default_factory=dict)
+    _answers: dict[object, Tensors | CannotRun] = field(default_factory=dict)
 
     def float_outputs(self) -> list[TensorSpec]:
         """The outputs that hold floats for each picture of the batch."""
@@ -104,14 +56,71 @@ class Evidence:
         more = ", ..." if len(self.outputs) > 4 else ""
         return ", ".join(map(describe, self.outputs[:4])) + more
 
+    def stated_size(self) -> tuple[int, int] | None:
+        """The height and width in Ultralytics' or timm's metadata."""
+        timm = re.search(r'"input_size"\s*:\s*\[(.*?)]', self.metadata.get("pretrained_cfg", ""))
+        text = self.metadata.get("imgsz") or (timm[1] if timm else "")
+        sides = [int(number) for number in re.findall(r"\d{1,9}", text)][-2:]
+        if sides and all(0 < side <= _LARGEST_STATED_SIDE for side in sides):
+            return sides[0], sides[-1]
+        return None
+
+    def sized(self, usual_side: int) -> Evidence:
+        """The model as if its input were fixed, at the likeliest size that it runs at."""
+        if fixed_shape(self.image.spec):
+            return self
+        # Where one side is fixed, the other is likely to be the same.
+        first = self.image.height or self.image.width or usual_side
+        stated = self.stated_size()
+        refusals = []
+        for sides in [*([stated] if stated else []), *((s, s) for s in (first, *_COMMON_SIDES))]:
+            sized = replace(self, image=self.image.with_sides(*sides))
+            try:
+                answers = sized.answers(0, 1)
+            except CannotRun as refusal:
+                refusals.append(refusal)
+                continue
+            outputs = [replace(out, shape=answers[out.name].shape) for out in self.outputs]
+            return replace(sized, outputs=outputs)
+        raise CannotRun(f"{refusals[0]}, or at other common sizes; --shape gives its size")
+
+    def answers(self, low: float, high: float) -> Tensors:
+        """The source model's outputs for pictures of seeded noise between low and high."""
+        key = self.image.shape, low, high
+        if key not in self._answers:
+            try:
+                self._answers[key] = self.probe(self._noise(low, high))
+            except CompileError as error:
+                complaint = " ".join(str(error.__cause__ or error).split())[-_LONGEST_COMPLAINT:]
+                self._answers[key] = CannotRun(
+                    f"ONNX Runtime cannot run it on {self.image.height}x{self.image.width} "
+                    f"pictures ({printable(complaint)})"
+                )
+        found = self._answers[key]
+        if isinstance(found, CannotRun):
+            raise found
+        return found
+
+    def runs_at(self, height: int, width: int) -> bool:
+        try:
+            replace(self, image=self.image.with_sides(height, width)).answers(0, 1)
+        except CannotRun:
+            return False
+        return True
+
     def answer(self, output: TensorSpec, low: float, high: float) -> NDArray[np.float64]:
-        """The source model's output for one picture of seeded noise between low and high."""
-        spec = self.image.spec
-        if (low, high) not in self._answers:
-            least, most = {"uint8": (0, 255), "int8": (-128, 127)}.get(spec.dtype, (low, high))
-            noise = np.random.default_rng(0).uniform(least, most, fixed_shape(spec))
-            self._answers[low, high] = self.probe({spec.name: noise.astype(spec.dtype)})
-        return np.asarray(self._answers[low, high][output.name][0], np.float64)
+        """One output for the first of those pictures."""
+        return np.asarray(self.answers(low, high)[output.name][0], np.float64)
+
+    def _noise(self, low: float, high: float) -> Tensors:
+        image, spec = self.image, self.image.spec
+        least, most = {"uint8": (0, 255), "int8": (-128, 127)}.get(spec.dtype, (low, high))
+        noise = np.random.default_rng(0).uniform(least, most, image.shape)
+        feeds = {spec.name: noise.astype(spec.dtype)}
+        if image.size_input:
+            sizes = np.tile([image.height, image.width], (image.batch, 1))
+            feeds[image.size_input.name] = sizes.astype(image.size_input.dtype)
+        return feeds
 
 
 def within_0_and_1(values: NDArray[np.float64]) -> bool:

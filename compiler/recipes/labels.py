@@ -15,7 +15,11 @@ from compiler.recipes.label_formats import (
     parse_labels,
     read_label_file,
 )
+from compiler.recipes.match import Match
 from sdk.text import printable
+
+_COCO_CLASSES, _COCO_IDS = 80, 91
+_UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,17 @@ def imagenet_labels() -> tuple[str, ...]:
     return _built_in("imagenet.txt")
 
 
+def _by_coco_id(names: Sequence[str]) -> tuple[str, ...]:
+    by_id = dict(zip((i for i in range(1, _COCO_IDS) if i not in _UNUSED_COCO_IDS), names))
+    return ("background", *(by_id.get(i, "N/A") for i in range(1, _COCO_IDS)))
+
+
 def _well_known(decoder: str, classes: int) -> Labels | None:
+    if decoder == "torchvision":
+        names = _by_coco_id(_built_in("coco.txt"))
+        return Labels(names, "COCO's, by its 91 ids") if classes == _COCO_IDS else None
     if decoder != "classification":
-        return Labels(_built_in("coco.txt"), "COCO's") if classes == 80 else None
+        return Labels(_built_in("coco.txt"), "COCO's") if classes == _COCO_CLASSES else None
     if classes == 1001:
         return Labels(("background", *imagenet_labels()), "a background class, then ImageNet's")
     return Labels(imagenet_labels(), "ImageNet's") if classes == 1000 else None
@@ -67,29 +79,33 @@ def labels_from_metadata(metadata: Mapping[str, str], say: Callable[[str], None]
 
 
 def choose_labels(
-    given: Labels | None,
-    embedded: Labels | None,
-    decoder: str,
-    classes: int,
-    say: Callable[[str], None],
+    given: Labels | None, embedded: Labels | None, match: Match, say: Callable[[str], None]
 ) -> tuple[str, ...] | None:
+    decoder, classes, known = match.recipe.decoder, match.classes, given or embedded
+    if decoder == "torchvision" and known and len(known.names) == _COCO_CLASSES:
+        say(f"Assumed that the 80 labels of {known.origin} are COCO's, whose ids run to 90.")
+        return _by_coco_id(known.names)
+    if not match.classes_are_counted:
+        usual = _COCO_IDS if decoder == "torchvision" else _COCO_CLASSES
+        classes = max(classes, len(known.names) if known else usual)
     if given and len(given.names) != classes:
         hint = {
             1: " If its first entry is a header or a background class, remove that.",
             -1: " If the model has a background class, add a line for it.",
         }.get(len(given.names) - classes, "")
+        count = classes if match.classes_are_counted else f"at least {classes}"
         raise CompileError(
-            f"The model has {classes} classes, but {given.origin} has {len(given.names)} labels. "
+            f"The model has {count} classes, but {given.origin} has {len(given.names)} labels. "
             f"Give one label a class.{hint}"
         )
-    known = given or embedded
     if known and len(known.names) == classes:
         say(f"Labels: {classes}, from {known.origin}.")
         return known.names
     if known:
         say(f"Ignored {known.origin}: it has {len(known.names)} labels for {classes} classes.")
     elif assumed := _well_known(decoder, classes):
-        say(f"Assumed that the {classes} classes are {assumed.origin}; --labels FILE settles it.")
+        which = f"{classes} classes" if match.classes_are_counted else "classes"
+        say(f"Assumed that the {which} are {assumed.origin}; --labels FILE settles it.")
         return assumed.names
     say("Classes will be known by number; --labels FILE names them.")
     return None

@@ -5,14 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from compiler.recipes import detection
-from compiler.recipes.evidence import Evidence, Match, NearMiss, fixed_shape
+from compiler.recipes.evidence import Evidence, fixed_shape
+from compiler.recipes.match import Match, NearMiss
 from sdk.recipe import Recipe
 
 SHAPE = "batch x anchors x (5 + classes), three anchors a grid cell,"
 
 
 def match_yolov5(evidence: Evidence) -> Match:
-    head = detection.find_head(evidence, SHAPE)
+    evidence, head = detection.find_head(evidence, SHAPE)
     _, anchors, columns = fixed_shape(head)
     image = evidence.image
     if columns < 6:
@@ -33,7 +34,7 @@ def match_yolov5(evidence: Evidence) -> Match:
         raise NearMiss(reason)
     units = detection.require_boxes(table, head)
     classes = columns - 5
-    preprocess = detection.detector_preprocess(image, "RGB", "letterbox", [255.0])
+    preprocess = detection.detector_preprocess(evidence, "RGB", "letterbox", [255.0])
     options = {"output": head.name, "box_units": units, **detection.THRESHOLDS}
     summary = (
         f"a YOLOv5-style detector of {classes} classes, "

@@ -1,17 +1,18 @@
-"""YOLOv8 and YOLO11: decoded boxes, then class scores, with no objectness."""
+"""YOLOv8 and YOLO11: decoded boxes, class scores with no objectness, then any mask coefficients."""
 
 from __future__ import annotations
 
 from compiler.recipes import detection
-from compiler.recipes.evidence import Evidence, Match, NearMiss, describe, fixed_shape
+from compiler.recipes.evidence import Evidence, fixed_shape
+from compiler.recipes.match import Match, Misfit, NearMiss, describe
 from sdk.manifest import TensorSpec
 from sdk.recipe import Recipe
 
 SHAPE = "batch x (4 + classes) x anchors, one anchor a grid cell,"
 
 
-def match_yolov8(evidence: Evidence) -> Match:
-    head = detection.find_head(evidence, SHAPE)
+def match_yolov8(evidence: Evidence, masks: bool = False) -> Match:
+    evidence, head = detection.find_head(evidence, SHAPE)
     anchors_first = _anchors_come_first(evidence, head)
     classes = fixed_shape(head)[2 if anchors_first else 1] - 4
     if classes < 1:
@@ -20,7 +21,15 @@ def match_yolov8(evidence: Evidence) -> Match:
     table = answer if anchors_first else answer.T
     units = detection.require_boxes(table, head)
     notes = []
-    if reason := detection.beyond_boxes(evidence, head, table):
+    prototypes = detection.find_prototypes(evidence) if masks else None
+    if masks:
+        classes = _classes_before_extras(evidence, table)
+        if not (prototypes and classes):
+            raise Misfit(
+                "it needs an output of mask prototypes, and a coefficient for each after the class "
+                f"scores, and gets {evidence.describe_outputs()}"
+            )
+    elif reason := detection.beyond_boxes(evidence, head, table):
         classes = _classes_before_extras(evidence, table)
         if not classes or evidence.metadata.get("task") == "obb":
             raise NearMiss(reason)
@@ -28,19 +37,21 @@ def match_yolov8(evidence: Evidence) -> Match:
             raise NearMiss(f"{reason} (--recipe yolov8 gives its boxes alone)")
         notes.append(f"Only boxes are decoded, though {reason}; run() gives the rest.")
 
-    preprocess = detection.detector_preprocess(evidence.image, "RGB", "letterbox", [255.0])
+    preprocess = detection.detector_preprocess(evidence, "RGB", "letterbox", [255.0])
     options = {
         "output": head.name,
         "box_units": units,
         "anchors_first": anchors_first,
         "classes": classes,
+        **(prototypes.options() if prototypes else {}),
         **detection.THRESHOLDS,
     }
     summary = (
         f"a YOLOv8-style detector of {classes} classes, "
-        f"giving boxes {detection.describe_units(units)}"
+        f"giving boxes {detection.describe_units(units)}{', and masks' if masks else ''}"
     )
-    return Match(Recipe("yolov8", preprocess, "yolov8", options), classes, summary, notes)
+    name = "yolov8-seg" if masks else "yolov8"
+    return Match(Recipe(name, preprocess, "yolov8", options), classes, summary, notes)
 
 
 def _anchors_come_first(evidence: Evidence, head: TensorSpec) -> bool:
@@ -65,8 +76,8 @@ def _classes_before_extras(evidence: Evidence, table: detection.Table) -> int:
     """The class count of a segmentation or pose head; 0 where nothing shows it."""
     columns = int(table.shape[1]) - 4
     scores = detection.count_score_columns(table)
-    if coefficients := detection.mask_coefficients(evidence):
-        classes = columns - coefficients
+    if prototypes := detection.find_prototypes(evidence):
+        classes = columns - prototypes.channels
     elif evidence.metadata.get("task") in detection.TASKS_BEYOND_BOXES:
         classes = evidence.label_count or scores
     else:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from compiler.recipes import detection
-from compiler.recipes.evidence import Evidence, Match, Misfit, NearMiss, fixed_shape
+from compiler.recipes.evidence import Evidence, fixed_shape
+from compiler.recipes.match import Match, Misfit, NearMiss
 from sdk.recipe import Recipe
 
 SHAPE = "batch x anchors x (5 + classes), one anchor a grid cell,"
 
 
 def match_yolox(evidence: Evidence) -> Match:
-    head = detection.find_head(evidence, SHAPE)
+    evidence, head = detection.find_head(evidence, SHAPE)
     _, anchors, columns = fixed_shape(head)
     strides = detection.find_strides(evidence.image, anchors)
     if not strides or columns < 6:
@@ -37,7 +38,7 @@ def match_yolox(evidence: Evidence) -> Match:
     if not decoded and _centres_rise_with_the_grid(table, evidence, strides[0]):
         raise Misfit("its boxes are fractions of the input, which YOLOX's never are")
 
-    preprocess = detection.detector_preprocess(evidence.image, "BGR", "top-left", [1.0])
+    preprocess = detection.detector_preprocess(evidence, "BGR", "top-left", [1.0])
     options = {"output": head.name, "strides": list(strides), "decoded": decoded}
     summary = (
         f"a YOLOX detector of {classes} classes, strides {', '.join(map(str, strides))}, "

@@ -2,20 +2,38 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
+from compiler import dims, shapes
+from compiler.errors import CompileError
+from compiler.frontends import Source
+from compiler.verification.valid_inputs import (
+    find_valid_inputs,
+    make_inputs,
+    may_hold_settings,
+    size_guesses,
+)
 from sdk.executor import Executor, Tensors
-from sdk.manifest import TensorSpec, static_shape
-from sdk.recipe import Recipe
+from sdk.feeding import prepare_pictures
+from sdk.manifest import TensorSpec
+from sdk.picture_input import fixed_batch, sides_of, with_input_size
+from sdk.preprocess import stage
+from sdk.recipe import Preprocess, Recipe
 from sdk.text import printable
 
 MOST_PICTURES = 16
 _GENERATED = 2
+# The height and width of the first picture for a model that takes each at its own size.
+_OWN_SIZE = (416, 416)
+# Heights and widths to try after the default: uneven ones, then multiples of 32 and of 64.
+_OTHER_SIZES = ((171, 229), (160, 224), (320, 192), (192, 192))
+_HINTING_NODES, _MOST_HINTS = 50, 12
 
 
 def samples(
@@ -24,44 +42,111 @@ def samples(
     recipe: Recipe | None,
     pictures: Sequence[Path],
     say: Callable[[str], None],
+    source: Source | None = None,
 ) -> Iterator[tuple[str, Tensors]]:
-    """Named inputs. The first is always generated: it goes into the package, as no photo should."""
-    if pictures and recipe is None:
-        say("--images is not used: without a recipe, a picture cannot become an input.")
-        pictures = []
+    """Named inputs. The first is always generated: it goes into the package, as no photo should.
+
+    Open dimensions get two sizes where the source runs at two. There is no sample at all if it
+    refuses every input that is tried.
+    """
+    if recipe is None:
+        if pictures:
+            say("--images is not used: without a recipe, a picture cannot become an input.")
+        generated = _tensor_samples(inputs, source)
+    else:
+        generated = _picture_samples(executor, recipe.preprocess, source, second=not pictures)
+    for feeds in generated:
+        yield f"a generated input{_describe_sizes(inputs, feeds)}", feeds
+    if recipe is None:
+        return
     if len(pictures) > MOST_PICTURES:
         say(f"Using {MOST_PICTURES} of the {len(pictures)} pictures.")
         pictures = [pictures[i * len(pictures) // MOST_PICTURES] for i in range(MOST_PICTURES)]
-
-    for seed in range(1 if pictures else _GENERATED):
-        random = np.random.default_rng(seed)
-        if recipe is None:
-            feeds = {spec.name: _tensor(random, spec, signed=seed > 0) for spec in inputs}
-        else:
-            how = recipe.preprocess
-            feeds = {how.input: executor.prepare(how, _picture(random, how.height, how.width))}
-            # Each place of a batch gets its own picture, or a mix-up between them would not show.
-            for place in feeds[how.input][1:]:
-                place[...] = executor.prepare(how, _picture(random, how.height, how.width))[0]
-        yield "a generated input", feeds
+    spec = executor.inputs[recipe.preprocess.input]
     for path in pictures:
-        assert recipe is not None
-        yield (
-            printable(path.name),
-            {recipe.preprocess.input: executor.prepare(recipe.preprocess, path)},
-        )
+        batch = [stage(recipe.preprocess, spec, path)] * (fixed_batch(spec) or 1)
+        yield printable(path.name), prepare_pictures(executor, batch)
 
 
-def _tensor(random: np.random.Generator, spec: TensorSpec, signed: bool) -> NDArray[Any]:
-    shape, dtype = static_shape(spec), np.dtype(spec.dtype)
-    if dtype.kind == "f":
-        # Few distinct values compress well. The half step keeps them off zero.
-        steps = random.integers(-256 if signed else 0, 256, shape)
-        return np.asarray((steps + 0.5) / 256, dtype)
-    if dtype.kind == "b":
-        return np.asarray(random.integers(0, 2, shape), dtype)
-    # Bytes are pixels; wider integers tend to be counts or indices, so they stay small.
-    return np.asarray(random.integers(1, 128 if dtype.itemsize == 1 else 3, shape), dtype)
+def _describe_sizes(inputs: Sequence[TensorSpec], feeds: Tensors) -> str:
+    open_shapes = [feeds[spec.name].shape for spec in inputs if _is_open(spec)]
+    return " of " * bool(open_shapes) + ", ".join("x".join(map(str, s)) for s in open_shapes)
+
+
+def _is_open(spec: TensorSpec) -> bool:
+    return any(isinstance(size, str) for size in spec.shape)
+
+
+def _tensor_samples(inputs: Sequence[TensorSpec], source: Source | None) -> Iterator[Tensors]:
+    typical, hints = _sizes_in(source.model.graph, inputs) if source else ({}, [])
+    if source is None or not any(map(may_hold_settings, inputs)):
+        for seed in range(_GENERATED):
+            yield make_inputs(inputs, size_guesses(inputs, typical, hints, seed == 0)[0], seed)
+        return
+    run = source.run_reference
+    first = find_valid_inputs(inputs, size_guesses(inputs, typical, hints, True), 0, run)
+    if first is None:
+        return
+    sizes, feeds = first
+    yield feeds
+    others = [guess for guess in size_guesses(inputs, typical, hints, False) if guess != sizes]
+    second = find_valid_inputs(inputs, others, 1, run) or find_valid_inputs(inputs, [sizes], 1, run)
+    if second is not None:
+        yield second[1]
+
+
+def _sizes_in(graph: ir.Graph, inputs: Sequence[TensorSpec]) -> tuple[dict[str, int], list[int]]:
+    """Each open dimension's typical size, and fixed sizes that one may have to equal."""
+    typical = {
+        name: dims.estimate(dim)
+        for spec, value in zip(inputs, graph.inputs, strict=True)
+        for name, dim in zip(spec.shape, shapes.known_shape(value) or (), strict=False)
+        if isinstance(name, str)
+    }
+    nodes = itertools.islice(graph, _HINTING_NODES)
+    values = [value for node in nodes for value in (*node.inputs, *node.outputs) if value]
+    sizes = [size for value in values for size in shapes.known_shape(value) or ()]
+    hints = dict.fromkeys(size for size in sizes if isinstance(size, int) and size > 1)
+    return typical, list(hints)[:_MOST_HINTS]
+
+
+def _picture_samples(
+    executor: Executor, preprocess: Preprocess, source: Source | None, second: bool
+) -> Iterator[Tensors]:
+    spec = executor.inputs[preprocess.input]
+    declared = sides_of(spec, preprocess.layout)
+
+    def at_size(height: int, width: int) -> Preprocess:
+        wanted = height, height if declared[0] == declared[1] else width
+        sides = [side if isinstance(side, int) else n for side, n in zip(declared, wanted)]
+        return with_input_size(preprocess, spec, sides)
+
+    def generate(how: Preprocess, open_batch: int, seed: int) -> Tensors:
+        random = np.random.default_rng(seed)
+        # Each place of a batch gets its own picture, or a mix-up between them would not show.
+        places = range(fixed_batch(spec) or open_batch)
+        batch = [stage(how, spec, _picture(random, how.height, how.width)) for _ in places]
+        return prepare_pictures(executor, batch)
+
+    usual = at_size(*_OWN_SIZE) if preprocess.sizing == "own" else preprocess
+    yield generate(usual, 1, seed=0)
+    batch = min(2, preprocess.largest_batch)
+    if any(isinstance(side, str) for side in declared):
+        for size in _OTHER_SIZES:
+            feeds = generate(at_size(*size), batch, seed=1)
+            if source is None or _accepts(source, feeds):
+                yield feeds
+                return
+    if second or _is_open(spec):
+        yield generate(usual, batch, seed=1)
+
+
+def _accepts(source: Source, feeds: Tensors) -> bool:
+    try:
+        source.run_reference(feeds)
+    except CompileError:
+        return False
+    return True
 
 
 def _picture(random: np.random.Generator, height: int, width: int) -> NDArray[np.uint8]:

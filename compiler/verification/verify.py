@@ -48,7 +48,7 @@ def verify(
     errors: list[float] = []
     references: list[Reference] = []
     with built.start() as executor:
-        for name, feeds in samples(executor, built.inputs, recipe, pictures, say):
+        for name, feeds in samples(executor, built.inputs, recipe, pictures, say, source):
             error, expected = comparison.check(name, feeds, executor)
             errors.append(error)
             references = references or [Reference(feeds, expected, comparison.tolerance)]

@@ -13,13 +13,15 @@ from sdk.cli.common import add_model_arguments, open_model, print_json, print_ta
 from sdk.errors import InputError
 from sdk.executor import Tensors
 from sdk.images import load_pixels
-from sdk.manifest import static_shape
+from sdk.manifest import Manifest
 from sdk.model import Model
 from sdk.package import Package
+from sdk.picture_input import tensor_shape
 
 _WARM_UP_RUNS = 3
 _DEFAULT_SECONDS = 2.0
 _FEWEST_RUNS = 5
+_OPEN_SIZE = 224
 
 
 def add_command(commands: Any) -> None:
@@ -47,10 +49,12 @@ def _bench(arguments: argparse.Namespace) -> int:
             timings["predict"] = _time(lambda: model.predict(pixels), arguments.runs)
         timings["run"] = _time(lambda: model.run(feeds), arguments.runs)
     setting = {"device": model.device, "target": model.target, "threads": model.threads}
+    shapes = {name: list(array.shape) for name, array in feeds.items()}
     if arguments.json:
-        print_json({**setting, "load_ms": load_ms, **timings})
+        print_json({**setting, "inputs": shapes, "load_ms": load_ms, **timings})
         return 0
     rows: list[tuple[str, object]] = [*setting.items(), ("load", f"{load_ms:.0f} ms")]
+    rows += [("input", f"{name}: {shape}") for name, shape in shapes.items()]
     summary = "median {median_ms:.3f} ms, fastest {min_ms:.3f}, 90th percentile {p90_ms:.3f}"
     for name, timing in timings.items():
         rows.append((name, f"{summary.format(**timing)} ({timing['runs']} runs)"))
@@ -65,10 +69,25 @@ def _feeds(path: str, model: Model) -> Tensors:
         return reference.inputs
     # Values below 1 make every integer input 0, which is a valid index anywhere.
     random = np.random.default_rng(0)
+    sizes = _open_sizes(package.manifest)
     return {
-        spec.name: np.asarray(random.random(static_shape(spec)), spec.dtype)
+        spec.name: np.asarray(random.random([sizes[n] for n in spec.shape]), spec.dtype)
         for spec in model.inputs
     }
+
+
+def _open_sizes(manifest: Manifest) -> dict[int | str, int]:
+    """Return the recipe's default size for a picture; else 1 for a batch and 224 for the rest."""
+    sizes: dict[int | str, int] = {}
+    how = manifest.recipe.preprocess if manifest.recipe else None
+    for spec in sorted(manifest.inputs, key=lambda spec: not how or spec.name != how.input):
+        if how and spec.name == how.input:
+            shape = tensor_shape(how, spec, 1)
+        else:
+            shape = (1 if len(spec.shape) > 1 else _OPEN_SIZE, *[_OPEN_SIZE] * len(spec.shape))
+        for name, size in zip(spec.shape, shape):
+            sizes.setdefault(name, size if isinstance(name, str) else name)
+    return sizes
 
 
 def _time(call: Callable[[], object], runs: int | None) -> dict[str, float]:

@@ -92,9 +92,12 @@ def _recipe_rows(recipe: Recipe | None) -> Rows:
     how = recipe.preprocess
     mean, std = (" ".join(f"{value:g}" for value in values) for values in (how.mean, how.std))
     options = "".join(f", {name} {value}" for name, value in recipe.options.items())
+    size = f"{how.width} x {how.height}"
+    if how.sizing != "whole":
+        size = f"at most {size}, {how.sizing} size in steps of {how.stride}"
     return [
         ("recipe", recipe.name),
-        ("", f"{how.resize} to {how.width} x {how.height} ({how.interpolation})"),
+        ("", f"{how.resize} to {size} ({how.interpolation})"),
         ("", f"{how.channels}, {how.layout}, mean {mean}, std {std}"),
         ("", f"decoder {recipe.decoder}{options}"),
     ]

@@ -16,7 +16,7 @@ from sdk.images import load_picture
 from sdk.results import Result
 from sdk.text import printable
 
-_OPTIONS = ("score_threshold", "iou_threshold", "max_detections", "top_k")
+_OPTIONS = ("score_threshold", "iou_threshold", "max_detections", "top_k", "input_size")
 
 
 def add_command(commands: Any) -> None:
@@ -32,7 +32,22 @@ def add_command(commands: Any) -> None:
     )
     parser.add_argument("--max-detections", type=int, metavar="N", help="detectors: default 300")
     parser.add_argument("--top-k", type=int, metavar="K", help="classifiers: default 5")
+    parser.add_argument(
+        "--input-size",
+        type=_input_size,
+        metavar="N|H,W",
+        help="for a model whose height and width are open: the size that pictures are scaled to",
+    )
     parser.set_defaults(handler=_run)
+
+
+def _input_size(text: str) -> int | tuple[int, ...]:
+    try:
+        return tuple(map(int, text.split(","))) if "," in text else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"give one side, as in 640, or a height and a width, as in 480,640; got {text!r}"
+        ) from None
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from sdk.decoders import classification, yolo
-from sdk.decoders.base import Decoded, Settings
+from sdk.decoders import classification, finished, yolo
+from sdk.decoders.base import Decoded, Outputs, Settings, batch_item
 from sdk.errors import InputError, PackageError
 from sdk.recipe import Preprocess, Recipe
 from sdk.text import printable, quoted
@@ -16,17 +16,23 @@ from sdk.text import printable, quoted
 class Decoder(NamedTuple):
     """A function of one picture's outputs, and the options that callers may set, with defaults."""
 
-    decode: Callable[[Mapping[str, Any], Settings, Preprocess], Decoded]
+    decode: Callable[[Outputs, Settings, Preprocess], Decoded]
     defaults: Settings
+    # Takes one picture's outputs from those of a batch.
+    item: Callable[[Outputs, Settings, int, int], Outputs] = batch_item
 
 
 _DETECTION_DEFAULTS = {"score_threshold": 0.25, "iou_threshold": 0.45, "max_detections": 300}
+_FINISHED_DEFAULTS = {**_DETECTION_DEFAULTS, "iou_threshold": None}
 
 DECODERS = {
     "classification": Decoder(classification.decode, {"top_k": 5, "score_threshold": None}),
     "yolox": Decoder(yolo.decode_yolox, _DETECTION_DEFAULTS),
     "yolov5": Decoder(yolo.decode_yolov5, _DETECTION_DEFAULTS),
     "yolov8": Decoder(yolo.decode_yolov8, _DETECTION_DEFAULTS),
+    "end2end": Decoder(finished.decode_end2end, _FINISHED_DEFAULTS, finished.end2end_item),
+    "yolov3-nms": Decoder(finished.decode_yolov3, _FINISHED_DEFAULTS, finished.yolov3_item),
+    "torchvision": Decoder(finished.decode_torchvision, _FINISHED_DEFAULTS),
 }
 
 
@@ -47,7 +53,7 @@ def settings_for(recipe: Recipe, options: Mapping[str, object]) -> Settings:
         if name not in defaults:
             raise InputError(
                 f"The option {quoted([name])} does not apply to this {recipe.decoder} model. "
-                f"Its options are {quoted(defaults)}."
+                f"Its options are {quoted([*defaults, 'input_size'])}."
             )
         if value is not None:
             settings[name] = _checked(name, value)

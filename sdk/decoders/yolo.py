@@ -5,22 +5,26 @@ Anchors are filtered by score first, so the rest of the work is on a few dozen r
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
-from sdk.decoders.base import Decoded, Floats, Indices, Settings, main_output
+from sdk.decoders.base import (
+    Decoded,
+    Floats,
+    Indices,
+    Outputs,
+    Settings,
+    in_pixels,
+    main_output,
+    prototype_masks,
+)
 from sdk.decoders.nms import suppress
 from sdk.errors import PackageError
 from sdk.recipe import Preprocess
 
-# With box_units "auto": centres that all stay below this are fractions of the input, not pixels.
-_LARGEST_FRACTION = 2.0
 
-
-def decode_yolox(outputs: Mapping[str, Any], settings: Settings, preprocess: Preprocess) -> Decoded:
+def decode_yolox(outputs: Outputs, settings: Settings, preprocess: Preprocess) -> Decoded:
     rows = _matrix(outputs, settings)
     anchors, class_ids, scores = _best_with_objectness(rows, settings["score_threshold"])
     boxes = rows[anchors, :4]
@@ -31,33 +35,33 @@ def decode_yolox(outputs: Mapping[str, Any], settings: Settings, preprocess: Pre
         with np.errstate(over="ignore"):
             boxes[:, 2:] = np.exp(boxes[:, 2:])
             boxes *= cells[:, 2:]
-    return _suppressed(boxes, scores, class_ids, settings)
+    kept, boxes = _suppressed(boxes, scores, class_ids, settings)
+    return Decoded(class_ids[kept], scores[kept], boxes)
 
 
-def decode_yolov5(
-    outputs: Mapping[str, Any], settings: Settings, preprocess: Preprocess
-) -> Decoded:
+def decode_yolov5(outputs: Outputs, settings: Settings, preprocess: Preprocess) -> Decoded:
     rows = _matrix(outputs, settings)
     anchors, class_ids, scores = _best_with_objectness(rows, settings["score_threshold"])
-    return _suppressed(
-        _pixel_boxes(rows, anchors, settings, preprocess), scores, class_ids, settings
-    )
+    boxes = in_pixels(rows[anchors, :4], rows[:, :2], settings, preprocess)
+    kept, boxes = _suppressed(boxes, scores, class_ids, settings)
+    return Decoded(class_ids[kept], scores[kept], boxes)
 
 
-def decode_yolov8(
-    outputs: Mapping[str, Any], settings: Settings, preprocess: Preprocess
-) -> Decoded:
+def decode_yolov8(outputs: Outputs, settings: Settings, preprocess: Preprocess) -> Decoded:
     matrix = _matrix(outputs, settings)
     rows = matrix if settings.get("anchors_first") else matrix.T
     class_scores = rows[:, 4:][:, : settings.get("classes")]
     best = class_scores.max(axis=1)
     anchors = np.flatnonzero(best > settings["score_threshold"])
     class_ids = class_scores[anchors].argmax(axis=1)
-    boxes = _pixel_boxes(rows, anchors, settings, preprocess)
-    return _suppressed(boxes, best[anchors], class_ids, settings)
+    boxes = in_pixels(rows[anchors, :4], rows[:, :2], settings, preprocess)
+    kept, boxes = _suppressed(boxes, best[anchors], class_ids, settings)
+    coefficients = rows[anchors[kept], 4 + class_scores.shape[1] :]
+    masks = prototype_masks(outputs, settings, preprocess, boxes, coefficients)
+    return Decoded(class_ids[kept], best[anchors[kept]], boxes, masks)
 
 
-def _matrix(outputs: Mapping[str, Any], settings: Settings) -> Floats:
+def _matrix(outputs: Outputs, settings: Settings) -> Floats:
     tensor = main_output(outputs, settings)
     return tensor.reshape(tensor.shape[-2:])
 
@@ -91,23 +95,14 @@ def _grid(height: int, width: int, strides: tuple[int, ...], anchors: int) -> Fl
     )
 
 
-def _pixel_boxes(
-    rows: Floats, anchors: Indices, settings: Settings, preprocess: Preprocess
-) -> Floats:
-    units = settings.get("box_units", "auto")
-    boxes = rows[anchors, :4]
-    if units == "fractions" or (units == "auto" and not (rows[:, :2] > _LARGEST_FRACTION).any()):
-        boxes *= np.array([preprocess.width, preprocess.height] * 2, np.float32)
-    return boxes
-
-
-def _suppressed(centred: Floats, scores: Floats, class_ids: Indices, settings: Settings) -> Decoded:
-    """Turn cx cy w h boxes into corners, drop those that are not boxes, and suppress overlaps."""
+def _suppressed(
+    centred: Floats, scores: Floats, class_ids: Indices, settings: Settings
+) -> tuple[Indices, Floats]:
+    """Return which cx cy w h boxes are real and not suppressed, best first, and their corners."""
     with np.errstate(over="ignore", invalid="ignore"):
         half = centred[:, 2:] / 2
         boxes = np.concatenate([centred[:, :2] - half, centred[:, :2] + half], axis=1)
-        valid = np.isfinite(boxes).all(axis=1) & (half > 0).all(axis=1)
-        boxes, scores, class_ids = boxes[valid], scores[valid], class_ids[valid]
-        limit = settings["max_detections"]
-        kept = suppress(boxes, scores, class_ids, settings["iou_threshold"], limit)
-    return Decoded(class_ids[kept], scores[kept], boxes[kept])
+        real = np.flatnonzero(np.isfinite(boxes).all(axis=1) & (half > 0).all(axis=1))
+        limit, overlap = settings["max_detections"], settings["iou_threshold"]
+        kept = real[suppress(boxes[real], scores[real], class_ids[real], overlap, limit)]
+    return kept, boxes[kept]

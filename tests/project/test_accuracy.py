@@ -4,14 +4,18 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from benchmarks.accuracy import box_map, package_box_map
-from benchmarks.plain_pipeline import PlainYolov8, PlainYolox
+from benchmarks.accuracy import mean_ap, package_mean_ap
+from benchmarks.plain_pipeline import PlainYolov8, PlainYolov8Masks, PlainYolox
 from benchmarks.subjects import sample_inputs
 from compiler import compile_model
 from examples.export_resnet import export_resnet
 from sdk import load_model
 
-DETECTORS = {"yolox_nano": (255, PlainYolox), "yolov8n": (1, PlainYolov8)}
+DETECTORS = {
+    "yolox_nano": (255, PlainYolox),
+    "yolov8n": (1, PlainYolov8),
+    "yolo11n-seg": (1, PlainYolov8Masks),
+}
 
 
 def assert_matches_onnxruntime(package, source, white):
@@ -19,9 +23,9 @@ def assert_matches_onnxruntime(package, source, white):
     for threads in (1, 2):
         with load_model(package, threads=threads) as model:
             inputs = sample_inputs(model.inputs, white)
-            (actual,) = model.run(inputs).values()
-        (expected,) = session.run(None, inputs)
-        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+            outputs = model.run(inputs).values()
+        for actual, expected in zip(outputs, session.run(None, inputs), strict=True):
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
 
 
 @pytest.fixture(scope="module", params=DETECTORS)
@@ -37,11 +41,11 @@ def test_a_detector_gives_the_tensors_of_onnxruntime(detector):
     assert_matches_onnxruntime(package, source, white)
 
 
-def test_box_map_is_that_of_a_plain_pipeline(detector, corpus):
+def test_box_or_mask_map_is_that_of_a_plain_pipeline(detector, corpus):
     package, source, _, plain_detector = detector
-    plain = box_map(plain_detector(source), corpus)
+    plain = mean_ap(plain_detector(source), corpus)
     assert plain > 0.25, "the yardstick itself is broken"
-    assert package_box_map(package, corpus) == pytest.approx(plain, abs=0.01)
+    assert package_mean_ap(package, corpus) == pytest.approx(plain, abs=0.01)
 
 
 @pytest.mark.full

@@ -25,57 +25,66 @@ from compiler.targets import Target
 from sdk.recipe import Preprocess
 
 _RGB = 3
+# The columns whose source positions a thread keeps on its stack at a time.
+_STRIP = 1024
 # ITU-R BT.601, as Pillow and OpenCV turn colour to grey.
 _LUMA = (0.299, 0.587, 0.114)
 
 
 def prepare(target: Target, recipe: Preprocess, dtype: str) -> Kernel:
-    """Takes RGB pixels, their height and width, the resized height and width, top, left, output."""
+    """Takes RGB pixels, a placement, the canvas's height and width, and the output."""
     kernel = KernelBuilder("prepare", target)
     pixels = kernel.memory_parameter("uint8")
     height, width, new_height, new_width, top, left = (kernel.scalar_parameter() for _ in range(6))
+    canvas_height, canvas_width = kernel.scalar_parameter(), kernel.scalar_parameter()
     channels = len(recipe.channels)
-    planar = (recipe.width, 1, recipe.height * recipe.width)
-    strides = planar if recipe.layout == "NCHW" else (recipe.width * channels, channels, 1)
+    planar = (canvas_width, 1, canvas_height * canvas_width)
+    strides = planar if recipe.layout == "NCHW" else (canvas_width * channels, channels, 1)
     output = Tensor(kernel.memory_parameter(dtype), 0, (), strides)
     padding = constant(recipe.pad_value, "float32", _RGB)
 
     def store(y: Index, x: Index, colour: Expr) -> None:
         output.store([y, x, 0], _normalise(kernel, recipe, kernel.let(colour), dtype))
 
-    with kernel.share(recipe.height, recipe.height * recipe.width * _RGB) as (first_row, rows):
-        first = kernel.let(clamp(left, 0, recipe.width))
-        stop = kernel.let(clamp(left + new_width, first, recipe.width))
-        columns = kernel.scratch("int64", 2 * recipe.width)
-        fractions = kernel.scratch("float32", recipe.width)
-        with kernel.loop(stop - first, first) as x:
-            before, after, fraction = _neighbours(kernel, x - left, width, new_width)
-            columns.store(2 * x, before * _RGB)
-            columns.store(2 * x + 1, after * _RGB)
-            fractions.store(x, fraction)
+    def pad(y: Index, start: Index, end: Index) -> None:
+        with kernel.loop(end - start, start) as x:
+            store(y, x, padding)
 
-        def pad(y: Index, start: Index, end: Index) -> None:
-            with kernel.loop(end - start, start) as x:
-                store(y, x, padding)
+    with (
+        kernel.share(canvas_height, recipe.height * recipe.width * _RGB) as (first_row, rows),
+        kernel.loop((canvas_width + _STRIP - 1) // _STRIP) as strip,
+    ):
+        start = kernel.let(strip * _STRIP)
+        end = kernel.let(minimum(start + _STRIP, canvas_width))
+        first = kernel.let(clamp(left, start, end))
+        stop = kernel.let(clamp(left + new_width, first, end))
+        columns = kernel.scratch("int64", 2 * _STRIP)
+        fractions = kernel.scratch("float32", _STRIP)
+        with kernel.loop(stop - first) as i:
+            before, after, fraction = _neighbours(kernel, first + i - left, width, new_width)
+            columns.store(2 * i, before * _RGB)
+            columns.store(2 * i + 1, after * _RGB)
+            fractions.store(i, fraction)
 
         def sample(y: Index) -> None:
             above, below, down = _neighbours(kernel, y - top, height, new_height)
-            pad(y, 0, first)
-            with kernel.loop(stop - first, first) as x:
+            pad(y, start, first)
+            with kernel.loop(stop - first) as i:
                 lines = []
                 for row in (above, below):
                     a, b = (
                         kernel.let(cast(pixels.load(row * width * _RGB + at, _RGB), "float32"))
-                        for at in (columns.load(2 * x), columns.load(2 * x + 1))
+                        for at in (columns.load(2 * i), columns.load(2 * i + 1))
                     )
-                    lines.append(kernel.let((b - a) * splat(fractions.load(x), _RGB) + a))
+                    lines.append(kernel.let((b - a) * splat(fractions.load(i), _RGB) + a))
+                mixed = (lines[1] - lines[0]) * splat(down, _RGB) + lines[0]
                 # Rounded, because models were trained on resized pictures of whole bytes.
-                store(y, x, tirx.floor((lines[1] - lines[0]) * splat(down, _RGB) + lines[0] + 0.5))
-            pad(y, stop, recipe.width)
+                store(y, first + i, tirx.floor(mixed + 0.5))
+            pad(y, stop, end)
 
         with kernel.loop(rows, first_row) as y:
             inside = all_of(y >= top, y < top + new_height)
-            kernel.branch(inside, lambda: sample(y), lambda: pad(y, 0, recipe.width))
+            kernel.branch(inside, lambda: sample(y), lambda: pad(y, start, end))
     return kernel.finish()
 
 

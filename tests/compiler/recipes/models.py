@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from compiler.errors import CompileError
 from compiler.recipes import choose_recipe
 from sdk.manifest import TensorSpec
 from sdk.recipe import Recipe
@@ -17,16 +18,38 @@ class Choice:
     said: str
 
 
-def choose(answer, name="auto", shape=(1, 3, 96, 96), dtype="float32", metadata=(), labels=None):
-    """`answer` is the model's outputs by name, or a function from the input to them."""
+def choose(
+    answer,
+    name="auto",
+    shape=(1, 3, 96, 96),
+    dtype="float32",
+    metadata=(),
+    labels=None,
+    declared=None,
+    further_inputs=(),
+):
+    """`answer` is the model's outputs by name, or a function from the input to them.
+
+    The function may raise ValueError to refuse an input. Where a shape has names in it, `declared`
+    gives the outputs' shapes.
+    """
 
     def probe(feeds):
-        assert (feeds["in:0"].shape, feeds["in:0"].dtype) == (shape, dtype)
-        return answer(feeds["in:0"]) if callable(answer) else answer
+        x = feeds["in:0"]
+        assert x.dtype == dtype and len(feeds) == 1 + len(further_inputs)
+        assert all(isinstance(a, str) or a == b for a, b in zip(shape, x.shape, strict=True))
+        try:
+            return answer(x) if callable(answer) else answer
+        except ValueError as error:
+            raise CompileError("cannot run") from error
 
-    sample = probe({"in:0": np.ones(shape, dtype)})
-    outputs = [TensorSpec(key, value.dtype.name, value.shape) for key, value in sample.items()]
-    inputs = [TensorSpec("in:0", dtype, shape)]
+    example = [n if isinstance(n, int) else 1 if axis == 0 else 384 for axis, n in enumerate(shape)]
+    sample = probe({"in:0": np.ones(example, dtype), **dict.fromkeys(further_inputs)})
+    outputs = [
+        TensorSpec(key, value.dtype.name, (declared or {}).get(key, value.shape))
+        for key, value in sample.items()
+    ]
+    inputs = [*further_inputs, TensorSpec("in:0", dtype, shape)]
     lines = []
     chosen = choose_recipe(name, inputs, outputs, dict(metadata), labels, probe, lines.append)
     return Choice(*chosen, "\n".join(lines))

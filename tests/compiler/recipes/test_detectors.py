@@ -9,7 +9,7 @@ from tests.compiler.recipes.models import boxes, choose, logits, table, transpos
 
 ANCHORS = len(boxes())
 COEFFICIENTS = np.random.default_rng(4).normal(size=(ANCHORS, 32))
-PROTOTYPES = np.zeros((1, 32, 16, 16), np.float32)
+PROTOTYPES = np.zeros((1, 32, 24, 24), np.float32)
 HEADS = {
     "yolox": table(boxes(units="offsets"), 81),
     "yolov5": table(boxes(per_cell=3), 81),
@@ -108,7 +108,6 @@ def test_yolov5_may_keep_its_feature_maps_as_outputs():
 @pytest.mark.parametrize(
     ("outputs", "metadata", "classes"),
     [
-        ({"out": transposed(table(boxes(), 80, COEFFICIENTS)), "masks": PROTOTYPES}, {}, 80),
         ({"out": transposed(table(boxes(), 48, COEFFICIENTS))}, {}, 48),
         ({"out": transposed(table(boxes(), 1, keypoints("pixels")))}, {}, 1),
         ({"out": transposed(table(boxes(units="fractions"), 1, keypoints("fractions")))}, {}, 1),
@@ -124,6 +123,31 @@ def test_masks_and_keypoints_are_never_read_as_classes(outputs, metadata, classe
     assert "Only boxes are decoded" in named.said
 
 
+@pytest.mark.parametrize("size", [(96, 96), (96, 160), (128, 256)])
+@pytest.mark.parametrize("units", ["pixels", "fractions"])
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("prototype_layout", ["NCHW", "NHWC"])
+def test_a_segmentation_head_is_recognised_in_any_layout(size, units, layout, prototype_layout):
+    cells = boxes(size, units=units)
+    head = table(cells, 5, np.random.default_rng(0).normal(size=(len(cells), 32)))
+    maps = np.zeros((1, size[0] // 4, size[1] // 4, 32), np.float32)
+    maps = maps if prototype_layout == "NHWC" else maps.transpose(0, 3, 1, 2)
+    shape = (1, 3, *size) if layout == "NCHW" else (1, *size, 3)
+    recipe = choose({"maps": maps, "out": transposed(head)}, shape=shape).recipe
+    assert recipe.name == "yolov8-seg"
+    expected = {"classes": 5, "box_units": units, "prototype_layout": prototype_layout}
+    assert expected.items() <= recipe.options.items()
+
+
+def test_masks_are_given_only_where_there_are_some_and_they_are_wanted():
+    outputs = {"out": transposed(table(boxes(), 80, COEFFICIENTS)), "masks": PROTOTYPES}
+    named = choose(outputs, "yolov8")
+    assert named.recipe.options["classes"] == 80 and "prototypes" not in named.recipe.options
+    assert "Only boxes are decoded" in named.said
+    with pytest.raises(CompileError, match="needs an output of mask prototypes"):
+        choose({"out": HEADS["yolov8"]}, "yolov8-seg")
+
+
 @pytest.mark.parametrize(
     ("head", "metadata"),
     [
@@ -132,7 +156,7 @@ def test_masks_and_keypoints_are_never_read_as_classes(outputs, metadata, classe
         (table(np.full((300, 4), 30.0), 2), {"task": "detect", "names": "{0: 'a', 1: 'b'}"}),
         (table(np.full((300, 4), 0.5), 80), {"task": "detect"}),
     ],
-    ids=["yolov5 masks", "rotated boxes", "finished detections", "DETR queries"],
+    ids=["yolov5 masks", "rotated boxes", "two scores off the grids", "DETR queries"],
 )
 def test_heads_without_a_decoder_become_raw(head, metadata):
     assert choose({"out": head}, metadata=metadata).recipe is None
@@ -154,7 +178,7 @@ def test_a_head_off_the_known_grids_needs_the_flag_or_metadata():
         ("yolox_nano.onnx", "auto", {"strides": [8, 16, 32], "decoded": False}),
         ("yolov8n.onnx", "auto", {"box_units": "fractions", "classes": 80}),
         ("yolo11n-seg.onnx", "yolov8", {"box_units": "fractions", "classes": 80}),
-        ("yolo11n-seg.onnx", "auto", None),
+        ("yolo11n-seg.onnx", "auto", {"classes": 80, "prototype_layout": "NHWC"}),
     ],
 )
 def test_real_detectors_are_recognised(corpus, filename, name, expected):
@@ -163,7 +187,4 @@ def test_real_detectors_are_recognised(corpus, filename, name, expected):
     choice = choose(
         lambda x: dict(zip(names, session.run(None, {image.name: x}))), name, tuple(image.shape)
     )
-    if expected is None:
-        assert choice.recipe is None
-    else:
-        assert expected.items() <= choice.recipe.options.items()
+    assert expected.items() <= choice.recipe.options.items()

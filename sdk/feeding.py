@@ -1,0 +1,57 @@
+"""From staged pictures to a model's inputs, through the package's ``prepare`` function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sdk import memory
+from sdk.executor import Executor, Tensors
+from sdk.memory import Bytes
+from sdk.picture_input import fixed_batch, tensor_shape
+from sdk.preprocess import StagedPicture
+from sdk.sessions import Session
+from sdk.tensors import checked_inputs
+
+
+def run_pictures(executor: Executor, pictures: Sequence[StagedPicture]) -> Tensors:
+    """Run the model on at most one batch of pictures, which have one input size."""
+
+    def job(session: Session) -> Tensors:
+        feeds = _feeds(executor, session, pictures, session.picture_bytes)
+        return session.run(checked_inputs(feeds, executor.inputs))
+
+    return executor.call(job)
+
+
+def prepare_pictures(executor: Executor, pictures: Sequence[StagedPicture]) -> Tensors:
+    """Return the inputs that ``run_pictures`` would give the model, as new arrays."""
+    return executor.call(lambda session: _feeds(executor, session, pictures, memory.allocate))
+
+
+def _feeds(
+    executor: Executor,
+    session: Session,
+    pictures: Sequence[StagedPicture],
+    allocate: Callable[[int], Bytes],
+) -> Tensors:
+    preprocess = pictures[0].preprocess
+    spec = executor.inputs[preprocess.input]
+    shape, dtype = tensor_shape(preprocess, spec, len(pictures)), np.dtype(spec.dtype)
+    batch = fixed_batch(spec) or len(pictures)
+    items = allocate(math.prod(shape) * dtype.itemsize).reshape(batch, -1)
+    canvas = preprocess.height, preprocess.width
+    for picture, item in zip(pictures, items):
+        pixels = memory.as_argument(memory.as_bytes(picture.pixels))
+        session.prepare(executor.threads, pixels, *picture.sampling, *canvas, item)
+    # An answer must not depend on what an earlier call left in the spare places.
+    items[len(pictures) :] = 0
+    feeds = {spec.name: items.view(dtype).reshape(shape)}
+    if preprocess.size_input is not None:
+        sizes = [picture.placement[:2] for picture in pictures]
+        sizes += [canvas] * (batch - len(pictures))
+        size_spec = executor.inputs[preprocess.size_input]
+        feeds[size_spec.name] = np.array(sizes, size_spec.dtype)
+    return feeds

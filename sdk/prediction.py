@@ -1,0 +1,94 @@
+"""From pictures to results: in batches through the model, then each through the decoder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from sdk.decoders import find_decoder, settings_for
+from sdk.decoders.base import Decoded
+from sdk.errors import InputError
+from sdk.executor import Executor
+from sdk.feeding import run_pictures
+from sdk.geometry import Placement
+from sdk.masks import paint
+from sdk.picture_input import batch_limit, fixed_batch, with_input_size
+from sdk.preprocess import StagedPicture, stage
+from sdk.recipe import Recipe
+from sdk.results import Result
+from sdk.text import quoted
+
+
+class Predictor:
+    """A recipe with one call's options."""
+
+    def __init__(
+        self, executor: Executor, recipe: Recipe, labels: Sequence[str], options: Mapping[str, Any]
+    ) -> None:
+        preprocess = recipe.preprocess
+        if executor.inputs.keys() != {preprocess.input, preprocess.size_input} - {None}:
+            raise InputError(
+                f"A picture cannot fill all of the inputs {quoted(executor.inputs)}. Call run()."
+            )
+        options = dict(options)
+        self._executor = executor
+        self._labels = labels
+        self._spec = executor.inputs[preprocess.input]
+        self._preprocess = with_input_size(preprocess, self._spec, options.pop("input_size", None))
+        self._decoder = find_decoder(recipe)
+        self._settings = settings_for(recipe, options)
+
+    def predict(self, images: Sequence[Any]) -> list[Result]:
+        results = []
+        for pictures in self._batches(images):
+            outputs = run_pictures(self._executor, pictures)
+            batch = fixed_batch(self._spec) or len(pictures)
+            for index, picture in enumerate(pictures):
+                own = (
+                    self._decoder.item(outputs, self._settings, index, batch)
+                    if batch > 1
+                    else outputs
+                )
+                decoded = self._decoder.decode(own, self._settings, picture.preprocess)
+                results.append(self._result(decoded, picture.placement))
+        return results
+
+    def _batches(self, images: Sequence[Any]) -> Iterator[list[StagedPicture]]:
+        """Only neighbours of one input size share a batch, so none changes another's answer."""
+        batch: list[StagedPicture] = []
+        for index, image in enumerate(images):
+            try:
+                picture = stage(self._preprocess, self._spec, image)
+            except InputError as error:
+                if len(images) == 1:
+                    raise
+                raise InputError(f"Item {index} of the list: {error}") from error
+            if batch and batch[0].preprocess != picture.preprocess:
+                yield batch
+                batch = []
+            batch.append(picture)
+            if len(batch) == batch_limit(picture.preprocess, self._spec):
+                yield batch
+                batch = []
+        if batch:
+            yield batch
+
+    def _result(self, decoded: Decoded, placement: Placement) -> Result:
+        class_ids, scores, boxes, masks = decoded
+        build_masks = None
+        if boxes is not None:
+            if self._preprocess.size_input is not None:
+                placement = Placement(*placement[:2], *placement[:2], top=0, left=0)
+            boxes = placement.to_picture(boxes)
+            # A box that lay wholly in the padding has been clipped to nothing.
+            inside = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(axis=1))
+            class_ids, scores, boxes = class_ids[inside], scores[inside], boxes[inside]
+            if masks is not None:
+                build_masks = partial(paint, [masks[i] for i in inside.tolist()], placement)
+        names = self._labels
+        labels = [names[i] if i < len(names) else str(i) for i in class_ids.tolist()]
+        size = placement.width, placement.height
+        return Result(class_ids, labels, scores, boxes, size, build_masks)

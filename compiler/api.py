@@ -37,9 +37,11 @@ def compile_model(
     options = Options.checked(
         source, output, target, recipe, labels, shapes, outputs, executor, precision, images, verify
     )
+    report = Progress(progress)
+    report.announce("Loading the compiler")
     with compile_extra("Compiling"):
         from compiler.pipeline import run_pipeline
-    run_pipeline(options, Progress(progress))
+    run_pipeline(options, report)
     return options.output
 
 

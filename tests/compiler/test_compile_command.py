@@ -43,7 +43,7 @@ def test_each_stage_is_announced_and_the_package_is_named_after_the_model(graph)
     report = run("sh", "-c", script, sys.executable, cwd=Path(), PYTHONPATH=ROOT)
     stages = re.findall(r"^\[ *\d+\.\d s\] (\w+)", report, re.MULTILINE)
     assert set(stages) >= {"Reading", "Simplifying", "Scheduling", "Generating", "Verifying"}
-    assert (stages[0], stages[-1]) == ("Reading", "Wrote")
+    assert (stages[0], stages[-1]) == ("Loading", "Wrote")
     assert "Recipe imagenet" in report
     assert all(line.startswith(("[", " ")) for line in report.splitlines())
     assert files() == ["net.onnx", "net.sight", "printed.txt"]

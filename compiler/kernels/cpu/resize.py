@@ -109,7 +109,11 @@ def resize(
         coordinates = []
         for number, axis in axes.items():
             position = positions(index[number], lanes if number == vector_axis else 1)
-            coordinates.append(kernel.let(_coordinate(sampling, axis, _as_float(position))))
+            at = _coordinate(sampling, axis, x := _as_float(position))
+            if sampling.coordinate_transformation_mode == "tf_half_pixel_for_nn":
+                # The one rule that would shift an axis which turns out not to be resized.
+                at = select(tirx.EQ(axis.scale, like(1, axis.scale)), x, at)
+            coordinates.append(kernel.let(at))
 
         def term(taps: Sequence[tuple[Index, Expr]]) -> Expr:
             for number, (place, _) in zip(axes, taps, strict=True):

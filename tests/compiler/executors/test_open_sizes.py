@@ -68,8 +68,8 @@ def test_operators_agree_when_dimensions_are_open(tmp_path, kind, seed):
     for given in source.graph.input:
         # Integer inputs may be shapes or axes, whose length gives a rank.
         if g.feeds[given.name].dtype == np.float32 and given.name not in weights:
-            for dimension in given.type.tensor_type.shape.dim:
+            for axis, dimension in enumerate(given.type.tensor_type.shape.dim):
                 if g.rng.random() < 0.6:
-                    dimension.dim_param = "open"
+                    dimension.dim_param = f"{given.name}_{axis}"
     actual = compile_and_run(source, g.feeds, tmp_path)
     assert not mismatches(source, actual, run_onnxruntime(source, g.feeds))

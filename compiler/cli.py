@@ -58,6 +58,8 @@ def describe_model(path: str) -> dict[str, Any]:
 
 
 def _compile(arguments: argparse.Namespace) -> int:
+    if any(name.endswith(".sight") for name in arguments.output or ()):
+        raise CompileError("--output names a tensor to end the graph at. Name the package with -o.")
     try:
         compile_model(
             arguments.model,

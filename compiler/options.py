@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from compiler.errors import CompileError
 from compiler.targets import Target, resolve_targets
 from sdk.folders import pictures_in
+from sdk.package import MANIFEST
 from sdk.text import printable
 
 EXECUTORS = ("auto", "graph", "vm")
@@ -46,6 +48,11 @@ class Options:
     ) -> Options:
         _check_choice("executor", executor, EXECUTORS)
         _check_choice("precision", precision, PRECISIONS)
+        _check_names("target", target)
+        if outputs is not None:
+            _check_names("outputs", outputs)
+        if not isinstance(shapes, Mapping | None):
+            raise CompileError("shapes must be a dict, such as {'images': [1, 3, 640, 640]}.")
         return Options(
             source=source,
             output=_writable(output, source),
@@ -65,6 +72,11 @@ def _check_choice(option: str, value: str, choices: Sequence[str]) -> None:
         raise CompileError(
             f"The {option} {value!r} is not available. Choose from: {', '.join(choices)}."
         )
+
+
+def _check_names(option: str, value: Any) -> None:
+    if not (isinstance(value, Sequence) and all(isinstance(name, str) for name in value)):
+        raise CompileError(f"{option} must be a name or a list of names, not {value!r}.")
 
 
 def _path(value: Any, role: str) -> Path:
@@ -89,14 +101,27 @@ def _writable(given: Any, source: Any) -> Path:
         )
         if both_exist and output.samefile(source):
             raise CompileError(f"{problem}: it is the source model. Choose another name.")
+        if output.is_file() and not _is_replaceable(output):
+            raise CompileError(f"{problem}: it exists and is not a package. Choose another name.")
     except OSError as error:
         raise CompileError(f"{problem}: {error.strerror}.") from error
     return output
 
 
+def _is_replaceable(file: Path) -> bool:
+    """A slip of the shell's completion must not cost a model, its weights or a label file."""
+    if file.suffix == ".sight" or file.stat().st_size == 0:
+        return True
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return MANIFEST in archive.namelist()
+    except zipfile.BadZipFile:
+        return False
+
+
 def _pictures(images: Any) -> list[Path]:
     found: list[Path] = []
-    for entry in images if isinstance(images, list | tuple) else [images]:
+    for entry in images if isinstance(images, list | tuple | Iterator) else [images]:
         path = _path(entry, "images")
         if not path.exists():
             raise CompileError(f"--images: {printable(str(path))} does not exist.")

@@ -66,5 +66,6 @@ def resolve_targets(names: str | Sequence[str]) -> list[Target]:
         raise CompileError(f"No target was given. Choose from: {choices}.")
     for name in names:
         if name != "cpu" and name not in TARGETS:
-            raise CompileError(f"There is no target {name!r}. Choose from: {choices}.")
+            hint = " For several, repeat --target." if "," in name else ""
+            raise CompileError(f"There is no target {name!r}. Choose from: {choices}.{hint}")
     return list(dict.fromkeys(host_target() if name == "cpu" else TARGETS[name] for name in names))

@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from compiler.errors import CompileError
-from compiler.frontends.external_data import find_external_file
+from compiler.frontends.external_data import find_external_file, read_external_tensor
 from compiler.frontends.onnx_graph import forget_annotations, name_nodes
 from sdk.text import printable
 
 _FATAL_ONLY = 4
+_SMALL_BYTES = 1024
 _FORCED = "/forced"  # ends the name of the input that stands in for a tensor
 
 _Tensors = Mapping[str, NDArray[Any]]
@@ -64,6 +66,7 @@ class OnnxReference:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         proto = _extract(self._data, names, forced)
+        self._embed_small_tensors(proto)
         files = self._map_external_files(proto)
         if files:
             options.add_external_initializers_from_files_in_memory(
@@ -84,6 +87,13 @@ class OnnxReference:
             except Exception as error:
                 if not _lower_versions(proto, str(error)):
                     raise
+
+    def _embed_small_tensors(self, proto: onnx.ModelProto) -> None:
+        """ONNX Runtime infers shapes before it reads external data, which may hold the sizes."""
+        for stored in proto.graph.initializer:
+            tensor = ir.serde.deserialize_tensor(stored)
+            if isinstance(tensor, ir.ExternalTensor) and tensor.nbytes <= _SMALL_BYTES:
+                stored.CopyFrom(ir.serde.serialize_tensor(read_external_tensor(tensor, self._path)))
 
     def _map_external_files(self, proto: onnx.ModelProto) -> dict[str, NDArray[np.uint8]]:
         """Given a model as bytes, ONNX Runtime cannot tell where a link to its data may lead."""

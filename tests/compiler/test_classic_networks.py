@@ -1,4 +1,4 @@
-"""The nine classic networks that ship with ONNX, as old exporters wrote them, with random weights."""
+"""The nine classic networks that ship with ONNX, in their old opsets, with random weights."""
 
 from pathlib import Path
 

@@ -86,6 +86,8 @@ def test_the_same_model_gives_the_same_file(command):
     ("flags", "message"),
     [
         (["--target", "riscv"], "Choose from: cpu, x86-64-v2"),
+        (["--target", "x86-64-v3,aarch64"], "repeat --target"),
+        (["--output", "net.sight"], "with -o"),
         (["--executor", "jit"], "Choose from: auto, graph"),
         (["--precision", "fp8"], "Choose from: fp32"),
         (["--recipe", "yolo99"], "yolox"),
@@ -149,6 +151,13 @@ def test_an_internal_fault_shows_its_trace_only_on_request(command, monkeypatch)
     done = command("compile", "net.onnx", "--traceback")
     assert done.status == 1
     assert "in broken_linker" in done.err
+
+
+def test_only_a_package_is_ever_replaced(command):
+    Path("other.onnx").write_bytes(b"another model")
+    assert_plain_error(command("compile", "net.onnx", "-o", "other.onnx"), "is not a package")
+    assert Path("other.onnx").read_bytes() == b"another model"
+    assert [command("compile", "net.onnx", "-o", "net.bin").status for _ in range(2)] == [0, 0]
 
 
 def test_odd_paths_work_and_a_link_is_written_through(command):

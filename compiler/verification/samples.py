@@ -14,6 +14,7 @@ from compiler import dims, shapes
 from compiler.errors import CompileError
 from compiler.frontends import Source
 from compiler.verification.valid_inputs import (
+    SizeClues,
     find_valid_inputs,
     make_inputs,
     may_hold_settings,
@@ -78,36 +79,36 @@ def _is_open(spec: TensorSpec) -> bool:
 
 
 def _tensor_samples(inputs: Sequence[TensorSpec], source: Source | None) -> Iterator[Tensors]:
-    typical, hints = _sizes_in(source.model.graph, inputs) if source else ({}, [])
+    clues = _size_clues(source.model.graph, inputs) if source else SizeClues()
     if source is None or not any(map(may_hold_settings, inputs)):
         for seed in range(_GENERATED):
-            yield make_inputs(inputs, size_guesses(inputs, typical, hints, seed == 0)[0], seed)
+            yield make_inputs(inputs, size_guesses(inputs, clues, seed == 0)[0], seed)
         return
     run = source.run_reference
-    first = find_valid_inputs(inputs, size_guesses(inputs, typical, hints, True), 0, run)
+    first = find_valid_inputs(inputs, size_guesses(inputs, clues, True), 0, run)
     if first is None:
         return
     sizes, feeds = first
     yield feeds
-    others = [guess for guess in size_guesses(inputs, typical, hints, False) if guess != sizes]
+    others = [guess for guess in size_guesses(inputs, clues, False) if guess != sizes]
     second = find_valid_inputs(inputs, others, 1, run) or find_valid_inputs(inputs, [sizes], 1, run)
     if second is not None:
         yield second[1]
 
 
-def _sizes_in(graph: ir.Graph, inputs: Sequence[TensorSpec]) -> tuple[dict[str, int], list[int]]:
-    """Each open dimension's typical size, and fixed sizes that one may have to equal."""
-    typical = {
-        name: dims.estimate(dim)
-        for spec, value in zip(inputs, graph.inputs, strict=True)
-        for name, dim in zip(spec.shape, shapes.known_shape(value) or (), strict=False)
-        if isinstance(name, str)
-    }
+def _size_clues(graph: ir.Graph, inputs: Sequence[TensorSpec]) -> SizeClues:
+    typical, exported = {}, {}
+    for spec, value in zip(inputs, graph.inputs, strict=True):
+        shape, names = shapes.known_shape(value) or (), value.meta.get(shapes.EXPORTED_NAMES)
+        for axis, (name, dim) in enumerate(zip(spec.shape, shape, strict=True)):
+            if isinstance(name, str):
+                typical[name] = dims.estimate(dim)
+                exported[name] = (names and names[axis]) or name
     nodes = itertools.islice(graph, _HINTING_NODES)
     values = [value for node in nodes for value in (*node.inputs, *node.outputs) if value]
     sizes = [size for value in values for size in shapes.known_shape(value) or ()]
     hints = dict.fromkeys(size for size in sizes if isinstance(size, int) and size > 1)
-    return typical, list(hints)[:_MOST_HINTS]
+    return SizeClues(typical, exported, list(hints)[:_MOST_HINTS])
 
 
 def _picture_samples(

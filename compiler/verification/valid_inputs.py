@@ -10,6 +10,7 @@ import heapq
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,17 +32,26 @@ _SHARE_FOR_BETTER = 0.05
 _LONGEST_SETTING = 10
 
 
-def size_guesses(
-    inputs: Sequence[TensorSpec], typical: Mapping[str, int], hints: Sequence[int], first: bool
-) -> list[Sizes]:
-    """Sizes for the open dimensions, likeliest first. `hints` are fixed sizes seen in the graph."""
-    axes = {
-        name: len(spec.shape) - 1 - axis
-        for spec in inputs
-        for axis, name in enumerate(spec.shape)
-        if isinstance(name, str)
-    }
-    usual = {name: typical.get(name, 1) for name in axes}
+@dataclass(frozen=True)
+class SizeClues:
+    """What a graph suggests for its open dimensions, by their names."""
+
+    typical: Mapping[str, int] = field(default_factory=dict)
+    # The exporter's own names. Dimensions that share one probably have to be equal.
+    exported: Mapping[str, str] = field(default_factory=dict)
+    # Fixed sizes, which an open one may have to equal.
+    fixed: Sequence[int] = ()
+
+
+def size_guesses(inputs: Sequence[TensorSpec], clues: SizeClues, first: bool) -> list[Sizes]:
+    """Sizes for the open dimensions, likeliest first."""
+    axes: dict[str, int] = {}
+    by_exported: dict[str, int] = {}
+    for spec in inputs:
+        for axis, name in enumerate(reversed(spec.shape)):
+            if isinstance(name, str):
+                axes[name] = by_exported.setdefault(clues.exported.get(name, name), axis)
+    usual, hints = {name: clues.typical.get(name, 1) for name in axes}, clues.fixed
 
     def guess(batch: int, side: int, step: int = 0) -> Sizes:
         # The same axis of two inputs gets the same size.
@@ -123,7 +133,8 @@ def _random_tensor(
             np.full(shape, seed % 2 == 0) if math.prod(shape) == 1 else random.random(shape) < 0.5
         )
     # Bytes are pixels; wider integers tend to be counts or indices, so they stay small.
-    return np.asarray(random.integers(1, 128 if dtype.itemsize == 1 else 3, shape))
+    least, end = (1, 128) if dtype.itemsize == 1 else (2, 5) if seed else (1, 3)
+    return np.asarray(random.integers(least, end, shape))
 
 
 def _settings(spec: TensorSpec, shapes: Mapping[str, Shape], seed: int) -> list[Any]:
@@ -138,7 +149,7 @@ def _settings(spec: TensorSpec, shapes: Mapping[str, Shape], seed: int) -> list[
     settings: list[Any] = [[1], [0], list(range(max(1, min(count, 1 << 16))))]
     if not is_short:
         return settings
-    settings += [[3], [1] * (count - 1) + [-1]]
+    settings += [[2], [3], [1] * (count - 1) + [-1]]
     for shape in (shape for name, shape in shapes.items() if name != spec.name):
         if len(shape) == count > 2:  # Resize's sizes, with the channels first or last
             settings += [

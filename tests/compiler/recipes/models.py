@@ -43,7 +43,7 @@ def choose(
         except ValueError as error:
             raise CompileError("cannot run") from error
 
-    example = [n if isinstance(n, int) else 1 if axis == 0 else 384 for axis, n in enumerate(shape)]
+    example = [n if isinstance(n, int) else {"N": 1, "C": 3}.get(n, 384) for n in shape]
     sample = probe({"in:0": np.ones(example, dtype), **dict.fromkeys(further_inputs)})
     outputs = [
         TensorSpec(key, value.dtype.name, (declared or {}).get(key, value.shape))

@@ -1,7 +1,7 @@
 """From an ONNX file as exporters write it to a tidy graph that means the same."""
 
 import difflib
-from collections.abc import Iterator, MutableSequence, Sequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -28,23 +28,49 @@ def import_model(proto: onnx.ModelProto) -> ir.Model:
             f"The model uses ONNX opset {version}; opsets {OLDEST_OPSET} to {newest} compile. "
             "Export it again with one of those, or convert it with onnx.version_converter."
         )
+    inner = [g for owner in (proto.graph, *proto.functions) for g in _subgraphs(owner.node)]
+    scopes = [proto.graph, *inner]
     ranks = {
         item.name: len(item.type.tensor_type.shape.dim)
-        for item in (*proto.graph.value_info, *proto.graph.output)
+        for scope in scopes
+        for item in (*scope.value_info, *scope.output)
         if item.type.tensor_type.HasField("shape")
     }
     forget_annotations(proto.graph)
-    _densify(proto.graph)
+    for scope in scopes:
+        _densify(scope)
+    for scope in inner:
+        _tidy_subgraph(scope)
     name_nodes(proto.graph)
     model = ir.serde.deserialize_model(proto)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     graph = model.graph
-    for value in (value for node in graph for value in node.outputs if value.name in ranks):
+    for value in (v for node in graph.all_nodes() for v in node.outputs if v.name in ranks):
         value.meta[DECLARED_RANK] = ranks[str(value.name)]
     _set_values(graph.inputs, [value for value in graph.inputs if not value.is_initializer()])
     _set_values(graph.outputs, list(dict.fromkeys(graph.outputs)))
     return model
+
+
+def _subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
+    for item in (item for node in nodes for item in node.attribute if item.HasField("g")):
+        yield item.g
+        yield from _subgraphs(item.g.node)
+
+
+def _tidy_subgraph(graph: onnx.GraphProto) -> None:
+    """Constants stop being inputs, and each output gets a node inside the subgraph."""
+    constants = {tensor.name for tensor in graph.initializer}
+    for index in reversed(range(len(graph.input))):
+        if graph.input[index].name in constants:
+            del graph.input[index]
+    made = {name for node in graph.node for name in node.output}
+    for index, value in enumerate(graph.output):
+        if value.name not in made:
+            name = f"{value.name}/{graph.name}/output {index}"
+            graph.node.append(onnx.helper.make_node("Identity", [value.name], [name]))
+            value.name = name
 
 
 def _set_values(target: MutableSequence[ir.Value], values: Sequence[ir.Value]) -> None:

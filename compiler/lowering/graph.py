@@ -73,7 +73,7 @@ def _lower_nodes(lowering: Lowering, graph: ir.Graph, problems: _Problems, fuse:
                 if not problems:
                     named = describe_node(group.nodes[0])
                     raise CompileError(f"Lowering {named} failed: {summarize(error)}") from error
-        else:
+        elif passes.REFUSAL not in last.meta:
             inner = [node for sub in _subgraphs(last) for node in sub.all_nodes()]
             found = [(n, problem) for n in inner if (problem := _problem_of(n))] or found
         for node, problem in found:

@@ -1,11 +1,10 @@
 """Names for the values and nodes that passes make."""
 
 import itertools
-import re
 
 import onnx_ir as ir
 
-_SUFFIX = re.compile(r"#\d+$")
+from compiler.passes.values import SUFFIX
 
 
 class _Names:
@@ -20,7 +19,7 @@ class _Names:
         self.issued: set[str] = set()
 
     def fresh(self, stem: str | None) -> str:
-        stem = _SUFFIX.sub("", stem or "")
+        stem = SUFFIX.sub("", stem or "")
         name = next(n for i in self._counter if (n := f"{stem}#{i}") not in self._taken)
         self.issued.add(name)
         return name

@@ -10,6 +10,8 @@ from compiler.passes import (
     rewrite_movements,
     rewrite_normalizations,
     rewrite_products,
+    rewrite_sequences,
+    split_sequences,
 )
 from compiler.passes.fold_constants import fold_constants
 from compiler.passes.fold_focus import fold_focus
@@ -53,7 +55,9 @@ PASSES: list[Callable[[ir.Model], None]] = [
 
 # Operators outside the core that the passes express in it.
 REWRITTEN = (
-    frozenset({"CastLike", "Upsample", "Compress"}).union(
+    frozenset({"CastLike", "Upsample", "Compress", "Scan", "SequenceMap"}).union(
+        rewrite_sequences.RULES,
+        split_sequences.RULES,
         rewrite_movements.RULES,
         rewrite_elementwise.RULES,
         rewrite_normalizations.RULES,

@@ -1,5 +1,6 @@
 """Questions that passes ask about values and nodes."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from compiler.shapes import DOMAIN, known_shape
 
 Array = NDArray[Any]
 SIZES_NODE, READ_NODE, REQUIRE_NODE = (f"{DOMAIN}.{n}" for n in ("Sizes", "ReadSizes", "Require"))
+# Ends the names that passes make.
+SUFFIX = re.compile(r"#\d+$")
 # Keys of a node's `meta`: the new symbols in its outputs, and why it was left unresolved.
 BINDS, REFUSAL = "binds", "refusal"
 
@@ -48,7 +51,7 @@ def operands(node: ir.Node) -> list[ir.Value]:
 
 
 def label_of(node: ir.Node) -> str:
-    return f"{node.op_type} node {(node.name or '').split('#')[0]!r}"
+    return f"{node.op_type} node {SUFFIX.sub('', node.name or '')!r}"
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:

@@ -24,6 +24,7 @@ def test_random_graphs_cover_every_operator_that_is_promised():
     drawn = {node.op_type for kind in CASES for node in random_graph(kind, 0, 60).nodes}
     tested_by_name = {"Upsample", "ConstantOfShape", "CumProd"}
     dynamic = {"If", "Loop", "Compress", "NonMaxSuppression", "NonZero", "Range", "Unique"}
+    dynamic |= {name for name in REWRITTEN if name.startswith(("Scan", "Opt")) or "Seq" in name}
     assert (CORE | REWRITTEN) - drawn <= tested_by_name | dynamic
 
 

@@ -1,4 +1,4 @@
-"""A compile's options, checked before any work starts."""
+"""A compile's options, checked before any work starts. Python 3.9 gets this far too."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Options:
         _check_names("target", target)
         if outputs is not None:
             _check_names("outputs", outputs)
-        if not isinstance(shapes, Mapping | None):
+        if not (shapes is None or isinstance(shapes, Mapping)):
             raise CompileError("shapes must be a dict, such as {'images': [1, 3, 640, 640]}.")
         return Options(
             source=source,
@@ -80,7 +80,7 @@ def _check_names(option: str, value: Any) -> None:
 
 
 def _path(value: Any, role: str) -> Path:
-    if not isinstance(value, str | os.PathLike):
+    if not isinstance(value, (str, os.PathLike)):
         raise CompileError(f"The {role} must be a path, not a {type(value).__name__}.")
     return Path(value).expanduser()
 
@@ -97,7 +97,7 @@ def _writable(given: Any, source: Any) -> Path:
         if not os.access(folder, os.W_OK):
             raise CompileError(f"{problem}: its folder is not writable. Choose another.")
         both_exist = (
-            isinstance(source, str | os.PathLike) and Path(source).exists() and output.exists()
+            isinstance(source, (str, os.PathLike)) and Path(source).exists() and output.exists()
         )
         if both_exist and output.samefile(source):
             raise CompileError(f"{problem}: it is the source model. Choose another name.")
@@ -121,7 +121,7 @@ def _is_replaceable(file: Path) -> bool:
 
 def _pictures(images: Any) -> list[Path]:
     found: list[Path] = []
-    for entry in images if isinstance(images, list | tuple | Iterator) else [images]:
+    for entry in images if isinstance(images, (list, tuple, Iterator)) else [images]:
         path = _path(entry, "images")
         if not path.exists():
             raise CompileError(f"--images: {printable(str(path))} does not exist.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
+import sys
 from importlib import metadata
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -41,4 +42,6 @@ def install_command(extra: str) -> str:
 
 def missing_extra(purpose: str, extra: str) -> str:
     """Return the message for a task whose extra is not installed."""
-    return f"{purpose} needs the '{extra}' extra. Install it with: {install_command(extra)}"
+    # TVM has no wheel for Python 3.9, where the extra installs nothing.
+    newer = " on Python 3.10 or newer" if extra == "compile" and sys.version_info < (3, 10) else ""
+    return f"{purpose} needs the '{extra}' extra{newer}. Install it with: {install_command(extra)}"

@@ -122,10 +122,11 @@ def test_the_base_install_is_light_and_runs_a_package_made_elsewhere(
     assert runtime.endswith("/site-packages/sdk/_lib/libtvm_runtime.so")
     run(programs / "sightpack", "check", package, cwd=tmp_path)
 
-    command = [programs / "sightpack", "compile", small_classifier, "-o", "out.sight"]
-    refusal = run(*command, cwd=tmp_path, succeeds=False)
-    assert ("Python 3.10" if version == "3.9" else "[compile]") in refusal
-    assert "Traceback" not in refusal
+    for name in ("compile", "inspect"):
+        refusal = run(programs / "sightpack", name, small_classifier, cwd=tmp_path, succeeds=False)
+        assert ("Python 3.10" if version == "3.9" else "[compile]") in refusal
+        assert "Traceback" not in refusal
+    assert "absent" in run(programs / "sightpack", "doctor", cwd=tmp_path)
 
 
 def test_pip_on_python_3_9_installs_from_a_git_url(package, small_classifier, tmp_path):

@@ -13,8 +13,7 @@ import numpy as np
 
 from benchmarks import ROOT
 from benchmarks.speed import ONNX_RUNTIME, OURS
-from benchmarks.subjects import Subject, sample_inputs
-from sdk import load_model
+from benchmarks.subjects import Subject
 
 
 def make_runtime_environment(folder: Path) -> Path:
@@ -30,8 +29,7 @@ def measure_footprint(
 ) -> dict[str, dict[str, float]]:
     """The median of each figure, by engine."""
     inputs = subject.package.with_suffix(".npz")
-    with load_model(subject.package) as model:
-        np.savez(inputs, allow_pickle=False, **sample_inputs(model.inputs, subject.white))
+    np.savez(inputs, allow_pickle=False, **subject.inputs())
     script = Path(__file__).with_name("load_once.py")
     loads = {OURS: ("sdk", subject.package), ONNX_RUNTIME: ("onnxruntime", subject.source)}
     samples: dict[str, list[dict[str, float]]] = {name: [] for name in loads}

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from benchmarks.matching import error_as_sets
 from benchmarks.peers import Engine, onnxruntime_engines, openvino_engines
-from benchmarks.subjects import Subject, sample_inputs
+from benchmarks.subjects import Subject
 from benchmarks.timing import median_seconds
 from sdk import load_model
-from sdk.compare import relative_error
 
 OURS, ONNX_RUNTIME, OPENVINO = "Sightpack", "ONNX Runtime", "OpenVINO"
 
@@ -25,7 +25,7 @@ class Speed:
 
 def measure_speed(subject: Subject, threads: int, rounds: int) -> Speed:
     with load_model(subject.package, threads=threads) as model:
-        inputs = sample_inputs(model.inputs, subject.white)
+        inputs = subject.inputs()
         engines: dict[str, Engine] = {OURS: lambda: list(model.run(inputs).values())}
         settings = {}
         candidates = onnxruntime_engines(subject.source, threads, inputs)
@@ -38,7 +38,7 @@ def measure_speed(subject: Subject, threads: int, rounds: int) -> Speed:
         candidates.clear()
 
         expected = engines[ONNX_RUNTIME]()
-        errors = {name: max(map(relative_error, run(), expected)) for name, run in engines.items()}
+        errors = {name: error_as_sets(run(), expected) for name, run in engines.items()}
         return Speed(median_seconds(engines, rounds), errors, settings)
 
 

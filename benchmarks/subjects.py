@@ -1,11 +1,15 @@
-"""The models that are measured, their packages, and the inputs that they get."""
+"""The packages that are measured, and the inputs that they get."""
 
 from __future__ import annotations
 
+import contextlib
+import json
+import re
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,55 +19,90 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from benchmarks import ROOT
-from sdk import TensorSpec
+from benchmarks.catalogue import Entry
+from sdk.package import Package
 
 Tensors = dict[str, NDArray[Any]]
 
 COMPILE = """
-import sys
+import json, sys
 from compiler import compile_model
 from sdk import SightpackError
 try:
-    compile_model(*sys.argv[1:])
+    compile_model(*sys.argv[1:3], shapes=json.loads(sys.argv[3]))
 except SightpackError as error:
     sys.exit(str(error))
 """
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
 class Subject:
-    name: str
+    entry: Entry
     source: Path
     package: Path
     compile_seconds: float
-    # The input value of a white pixel.
-    white: float = 1.0
+    compile_megabytes: float
+
+    def inputs(self) -> Tensors:
+        return sample_inputs(self.package, self.entry.white)
 
 
-def compile_subject(name: str, source: Path, package: Path, white: float = 1.0) -> Subject:
+def compile_subject(
+    entry: Entry, source: Path, package: Path, shapes: Mapping[str, Sequence[int]] | None = None
+) -> Subject:
     """Compiles in a fresh process, so that the time has the imports and verification in it."""
-    command = [sys.executable, "-c", COMPILE, str(source.resolve()), str(package)]
-    start = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise SystemExit(f"{name} did not compile:\n{done.stderr}")
-    return Subject(name, source, package, time.perf_counter() - start, white)
+    print(f"Compiling {entry.name}{' for one size' if shapes else ''}", file=sys.stderr)
+    command = [sys.executable, "-c", COMPILE, source.resolve(), package, json.dumps(shapes)]
+    start, peak = time.perf_counter(), 0.0
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process:
+            while process.poll() is None:
+                peak = max(peak, _peak_megabytes(process.pid))
+                time.sleep(_POLL_SECONDS)
+        if process.returncode:
+            log.seek(0)
+            raise SystemExit(f"{entry.name} did not compile:\n{log.read()}")
+    return Subject(entry, source, package, time.perf_counter() - start, peak)
 
 
-def sample_inputs(specs: Sequence[TensorSpec], white: float) -> Tensors:
-    """A real photo for inputs shaped like pictures, since noise leaves detectors silent."""
-    generator = np.random.default_rng(0)
-    inputs = {}
-    for spec in specs:
-        shape = tuple(int(size) for size in spec.shape)
-        if len(shape) == 4 and shape[1] == 3:
-            values = _photo(shape[2], shape[3]).transpose(2, 0, 1)
-        elif len(shape) == 4 and shape[3] == 3:
-            values = _photo(shape[1], shape[2])
+def _peak_megabytes(pid: int) -> float:
+    """A process's peak, or what it and its descendants hold now if that is more."""
+    return max(_status_megabytes(pid, "VmHWM"), _held_megabytes(pid))
+
+
+def _held_megabytes(pid: int) -> float:
+    children: list[str] = []
+    with contextlib.suppress(OSError):  # It may end at any moment.
+        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+            children += listing.read_text().split()
+    return _status_megabytes(pid, "VmRSS") + sum(_held_megabytes(int(child)) for child in children)
+
+
+def _status_megabytes(pid: int, field: str) -> float:
+    with contextlib.suppress(OSError):
+        if found := re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
+            return int(found[1]) * 1024 / 1e6
+    return 0.0
+
+
+def sample_inputs(package: Path, white: float) -> Tensors:
+    """The package's reference input, with a photo for each picture: noise silences detectors."""
+    with Package(package) as opened:
+        reference = opened.read_reference()
+    if reference is None:
+        raise SystemExit(f"{package} was not verified, so it has no reference input.")
+    inputs = dict(reference.inputs)
+    for name, array in inputs.items():
+        shape = array.shape
+        if array.ndim in (3, 4) and shape[-3] == 3:
+            values = _photo(shape[-2], shape[-1]).transpose(2, 0, 1)
+        elif array.ndim in (3, 4) and shape[-1] == 3:
+            values = _photo(shape[-3], shape[-2])
         else:
-            values = generator.random(shape)
-        scale = 255 if spec.dtype == "uint8" else white
-        inputs[spec.name] = np.broadcast_to(values * scale, shape).astype(spec.dtype, order="C")
+            continue
+        scale = 255 if array.dtype == np.uint8 else white
+        inputs[name] = np.broadcast_to(values * scale, shape).astype(array.dtype, order="C")
     return inputs
 
 

@@ -22,7 +22,7 @@ def assert_matches_onnxruntime(package, source, white):
     session = onnxruntime.InferenceSession(source)
     for threads in (1, 2):
         with load_model(package, threads=threads) as model:
-            inputs = sample_inputs(model.inputs, white)
+            inputs = sample_inputs(package, white)
             outputs = model.run(inputs).values()
         for actual, expected in zip(outputs, session.run(None, inputs), strict=True):
             np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * np.abs(expected).max())

@@ -1,0 +1,127 @@
+"""Takes each kind of measurement and prints it as a Markdown table."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.accuracy import mean_ap, package_mean_ap
+from benchmarks.footprint import make_runtime_environment, measure_footprint
+from benchmarks.open_sizes import (
+    FIXED,
+    OPEN,
+    compare_builds,
+    compile_for_one_size,
+    resident_megabytes,
+)
+from benchmarks.plain_pipeline import PlainYolov8Masks
+from benchmarks.speed import ONNX_RUNTIME, OPENVINO, OURS, measure_speed
+from benchmarks.subjects import Subject
+
+_MEMORY_COLUMNS = 5
+
+
+def print_row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def start_table(title: str, *columns: str) -> None:
+    print(f"\n{title}\n")
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
+
+
+def report_machine() -> None:
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    print(
+        f"{processor[1] if processor else platform.machine()}, {os.cpu_count()} logical cores; "
+        f"{ONNX_RUNTIME} {version('onnxruntime')}, {OPENVINO} {version('openvino')}"
+    )
+
+
+def report_speed(subjects: Sequence[Subject], thread_counts: Sequence[int], rounds: int) -> None:
+    peers = (ONNX_RUNTIME, OPENVINO)
+    start_table(
+        "Median milliseconds a call. A ratio is our time over the peer's; errors are relative to "
+        f"{ONNX_RUNTIME}'s answer.",
+        *("Model", "Threads", OURS, *peers, *(f"Ratio to {peer}" for peer in peers)),
+        *("Our error", f"{OPENVINO}'s error", "Compile s", "Compile peak MB"),
+    )
+    notes = []
+    for subject in subjects:
+        for threads in thread_counts:
+            speed = measure_speed(subject, threads, rounds)
+            seconds, errors = speed.seconds, speed.errors
+            print_row(
+                subject.entry.name,
+                threads,
+                *(f"{1e3 * seconds[n]:.2f}" if n in seconds else "-" for n in (OURS, *peers)),
+                *(f"{seconds[OURS] / seconds[n]:.2f}" if n in seconds else "-" for n in peers),
+                *(f"{errors[n]:.1e}" if n in errors else "-" for n in (OURS, OPENVINO)),
+                f"{subject.compile_seconds:.1f}",
+                f"{subject.compile_megabytes:.0f}",
+            )
+            notes += [(subject.entry.name, threads, *speed.settings.values())]
+    start_table("The fastest settings found for the peers.", "Model", "Threads", *peers)
+    for note in notes:
+        print_row(*note)
+
+
+def report_footprint(subject: Subject, threads: int, rounds: int, folder: Path) -> None:
+    python = make_runtime_environment(folder / "runtime")
+    figures = measure_footprint(subject, python, threads, max(1, rounds // 2))
+    title = (
+        f"{subject.entry.name} in fresh processes of a runtime-only environment, threads {threads}."
+    )
+    start_table(title, "Median", OURS, ONNX_RUNTIME, "Ratio")
+    for figure, ours in figures[OURS].items():
+        theirs = figures[ONNX_RUNTIME][figure]
+        print_row(figure, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}")
+
+
+def report_accuracy(subjects: Sequence[Subject], corpus: Path) -> None:
+    title = "mAP (IoU 0.5 to 0.95) on the corpus's eval photos."
+    start_table(title, "Model", "Of", OURS, f"{ONNX_RUNTIME} and OpenCV", "Difference")
+    for subject in subjects:
+        pipeline = subject.entry.plain_pipeline
+        assert pipeline is not None
+        ours = package_mean_ap(subject.package, corpus)
+        plain = mean_ap(pipeline(subject.source), corpus)
+        kind = "masks" if pipeline is PlainYolov8Masks else "boxes"
+        print_row(subject.entry.name, kind, f"{ours:.4f}", f"{plain:.4f}", f"{ours - plain:+.4f}")
+
+
+def report_symbolic(subjects: Sequence[Subject], thread_counts: Sequence[int], rounds: int) -> None:
+    builds = [(subject, compile_for_one_size(subject)) for subject in subjects]
+    start_table(
+        "Median milliseconds a call, of a build with open sizes and of one for this size only.",
+        *("Model", "Input", "Threads", "Open", "Fixed", "Ratio", "Compile s", "Fixed compile s"),
+    )
+    for subject, fixed in builds:
+        shape = max(subject.inputs().values(), key=lambda array: array.size).shape
+        for threads in thread_counts:
+            seconds = compare_builds(subject, fixed, threads, rounds)
+            print_row(
+                subject.entry.name,
+                "x".join(map(str, shape)),
+                threads,
+                *(f"{1e3 * seconds[build]:.2f}" for build in (OPEN, FIXED)),
+                f"{seconds[OPEN] / seconds[FIXED]:.2f}",
+                *(f"{build.compile_seconds:.1f}" for build in (subject, fixed)),
+            )
+
+
+def report_memory(subjects: Sequence[Subject], sizes: int, threads: int) -> None:
+    ends = sorted({-(-sizes * part // _MEMORY_COLUMNS) for part in range(1, _MEMORY_COLUMNS + 1)})
+    spans = list(zip([0, *ends], ends))
+    start_table(
+        f"The most resident MB over {sizes} different input sizes, in random order.",
+        *("Model", *(f"Sizes {start + 1} to {end}" for start, end in spans)),
+    )
+    for subject in subjects:
+        held = resident_megabytes(subject.package, subject.entry.stride, sizes, threads)
+        print_row(subject.entry.name, *(f"{max(held[start:end]):.0f}" for start, end in spans))

@@ -3,7 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageEnhance
 
 from benchmarks.matching import error_as_sets
 from benchmarks.open_sizes import resident_megabytes
@@ -12,7 +12,7 @@ from compiler import compile_model
 from sdk import InputError, load_model
 from tests import ROOT
 
-CAT = Image.open(ROOT / "examples" / "cat.jpg")
+CAT = ImageEnhance.Color(Image.open(ROOT / "examples" / "cat.jpg")).enhance(3)
 BLANK = Image.new("RGB", (300, 200), "white")
 SIZES = [(416, 416), (224, 320), (32, 32), (608, 96)]
 
@@ -74,7 +74,7 @@ def test_a_blank_picture_leaves_no_rows_of_the_busy_one_before_it(model, session
 @pytest.mark.parametrize("input_size", [None, 320, (192, 352)])
 @pytest.mark.parametrize("turn", [0, 90])
 def test_predict_gives_what_the_zoos_pipeline_gives(model, session, input_size, turn):
-    photo = ImageOps.autocontrast(CAT).rotate(turn, expand=True)
+    photo = CAT.rotate(turn, expand=True)
     size = np.broadcast_to(input_size or 416, 2).tolist()
     boxes, scores, indices = session.run(None, feeds_for(photo, *size))
     expected = []

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -39,12 +40,30 @@ def small_network(declared=None):
     return g.output(grown, g.Softmax(logits), g.ArgMax(logits, axis=1))
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_a_network_agrees_with_onnx_runtime(board, tmp_path, threads):
+def test_a_network_agrees_with_onnx_runtime(board, tmp_path):
     g = small_network()
     model = g.model()
-    (actual,) = board.run(cross_compile(model, tmp_path), g.feeds, threads=threads)
+    (actual,) = board.run(cross_compile(model, tmp_path), g.feeds, threads=3)
     assert not mismatches(model, actual, run_onnxruntime(model, g.feeds))
+
+
+def test_open_sizes_and_data_dependent_shapes_agree_with_onnx_runtime(board, tmp_path):
+    g = small_network(declared=["batch", 3, "height", "width"])
+    grown = g.outputs[0]
+    model = g.output(
+        g.NonZero(g.Greater(g.Slice("x0", [0], [1], [1]), 1.5)), g.Shape(grown)
+    ).model()
+    shapes = [(1, 3, 9, 7), (3, 3, 40, 53), (1, 3, 6, 31)]
+    feeds = [{"x0": np.float32(g.rng.uniform(-2, 2, shape))} for shape in shapes]
+    for actual, given in zip(board.run(cross_compile(model, tmp_path), *feeds), feeds):
+        assert not mismatches(model, actual, run_onnxruntime(model, given))
+
+
+def test_a_bad_index_is_an_error_that_unwinds_through_the_kernel(board, tmp_path):
+    g = Graph()
+    g.output(g.Gather(g.input(4), g.feed(np.array([9])), name="pick"))
+    with pytest.raises(AssertionError, match=r"InputError: .*'pick'"):
+        board.run(cross_compile(g.model(), tmp_path), g.feeds)
 
 
 def test_a_cross_compiled_detector_passes_check_and_finds_its_objects(board, tmp_path):
@@ -66,3 +85,13 @@ def test_every_operator_agrees_with_onnx_runtime(board, tmp_path, kind):
     model = g.model()
     (actual,) = board.run(cross_compile(model, tmp_path), g.feeds)
     assert not mismatches(model, actual, run_onnxruntime(model, g.feeds))
+
+
+@pytest.mark.full
+def test_the_corpus_graphs_agree_with_onnx_runtime(board, tmp_path, corpus):
+    paths = sorted((corpus / "graphs").glob("*.onnx"))
+    assert paths
+    for path in paths:
+        model, feeds = onnx.load(path), dict(np.load(path.with_suffix(".npz")))
+        (actual,) = board.run(cross_compile(model, tmp_path), feeds)
+        assert not mismatches(model, actual, run_onnxruntime(model, feeds)), path.name

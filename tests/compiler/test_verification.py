@@ -34,9 +34,10 @@ def build(tmp_path):
     return compile_graph
 
 
-def chain():
+def chain(declared=None):
     g = Graph()
-    x = g.Relu(g.Conv(g.input(1, 4, 6, 6), g.weights(8, 4, 1, 1), name="conv_a"), name="innocent")
+    x = g.input(1, 4, 6, 6, declared=declared)
+    x = g.Relu(g.Conv(x, g.weights(8, 4, 1, 1), name="conv_a"), name="innocent")
     x = g.Conv(g.Tanh(x, name="culprit"), g.weights(8, 8, 1, 1), name="conv_b")
     return g.output(g.Tanh(x, name="last"))
 
@@ -55,6 +56,20 @@ def test_the_first_wrong_node_is_named_even_inside_a_fused_kernel(
     assert "first node that diverges is Tanh node 'culprit'" in str(raised.value)
     assert symptom in str(raised.value)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_wrong_node_is_named_when_sizes_are_open(spoil, build):
+    spoil("Tanh", lambda y, x: y * 1.001)
+    with pytest.raises(VerificationError, match="diverges is Tanh node 'culprit'"):
+        build(chain(["batch", 4, "height", "width"]))
+
+
+def test_the_wrong_node_is_named_when_it_changes_a_later_shape(spoil, build):
+    spoil("Tanh", lambda y, x: y - 0.2)
+    g = Graph()
+    g.output(g.NonZero(g.Greater(g.Tanh(g.input(200), name="culprit"), 0.3)))
+    with pytest.raises(VerificationError, match="diverges is Tanh node 'culprit'"):
+        build(g)
 
 
 def test_the_command_keeps_the_old_package_unless_told_not_to_verify(spoil, command, tmp_path):
@@ -98,10 +113,14 @@ def near_ties(step):
     one, other = g.Tanh(x, name="tanh"), g.Div(g.Sub(up, down), g.Add(up, down))
     if step == "ArgMax":
         return g.output(g.ArgMax(g.Concat(one, other, axis=0), axis=0))
+    if step == "TopK":
+        return g.output(*g.TopK(g.Concat(one, other, axis=1), [300], outputs=2))
+    if step == "NonZero":
+        return g.output(g.NonZero(g.Greater(one, other)))
     return g.output(g.Where(g.Greater(one, other), x, g.Neg(x)))
 
 
-@pytest.mark.parametrize("step", ["ArgMax", "Greater"])
+@pytest.mark.parametrize("step", ["ArgMax", "Greater", "TopK", "NonZero"])
 def test_near_ties_pass_and_check_replays_them(build, command, tmp_path, step):
     assert "near-ties" in build(near_ties(step))
     assert command("check", tmp_path / "m.sight").status == 0

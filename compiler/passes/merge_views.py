@@ -66,6 +66,12 @@ def _rejoin(build: Builder, first: ir.Value, second: ir.Value, axis: int) -> ir.
     return build.slice(operand(left, 0), dict(enumerate(before)) | {axis: whole})
 
 
+def _expand(build: Builder, node: ir.Node) -> ir.Value | None:
+    before, after = shape_of(operand(node, 0)), shape_of(node.outputs[0])
+    only_adds_axes = (1,) * (len(after) - len(before)) + before == after
+    return build.reshape(operand(node, 0), after) if only_adds_axes else None
+
+
 def _drop_if_unchanged(_: Builder, node: ir.Node) -> ir.Value | None:
     source, result = operand(node, 0), node.outputs[0]
     return source if (source.dtype, source.shape) == (result.dtype, result.shape) else None
@@ -80,6 +86,7 @@ _RULES: dict[str, Rule] = {
     "Transpose": _transpose,
     "Slice": _slice,
     "Concat": _concat,
-    **dict.fromkeys(("Identity", "Cast", "Expand"), _drop_if_unchanged),
+    **dict.fromkeys(("Identity", "Cast"), _drop_if_unchanged),
+    "Expand": _expand,
     **dict.fromkeys(("Min", "Max"), _drop_if_alone),
 }

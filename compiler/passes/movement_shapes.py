@@ -50,7 +50,7 @@ def _reshape(build: Builder, node: ir.Node) -> Shapes:
     if any(free != 0 for free in is_free):
         rest = _quotient(total, dims.product(given))
         if dims.is_static(rest) and 0 in given:
-            # The count says nothing here. ONNX Runtime compares the sizes that are not 0.
+            # The count says nothing here, so the sizes that are not 0 settle it.
             rest = dims.floor_div(*(dims.product(filter(None, s)) for s in (source, given)))
         filled = [dims.select(free, rest, size) for free, size in zip(is_free, given, strict=True)]
         given = as_dimensions(build, filled)

@@ -117,10 +117,11 @@ def as_dimensions(build: Builder, sizes: Sequence[Dim]) -> list[Dim]:
         if not is_size(build, size):
             build.require(dims.at_most(0, size), "is given the negative size {}", size)
         if may_be_signed(size) or count_terms(size) > _MOST_TERMS * 2:
-            build.require(dims.less(size, LARGEST_SIZE), "is given a size that is too large")
             reader = _reader(build, build.sizes([size]))
             cuts[size] = bind(reader, "size", _typical(size))
             reader.outputs[0].meta[SIZES] = np.array([cuts[size]], object)
+            # Larger numbers were read as this one.
+            build.require(dims.less(cuts[size], LARGEST_SIZE), "is given a size that is too large")
     return [cuts.get(size, size) for size in sizes]
 
 

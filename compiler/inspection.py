@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,10 @@ def _try_to_lower(path: str) -> dict[str, Any]:
     recipe, _ = choose_recipe(
         "auto", inputs, outputs, source.metadata, None, source.run_reference, lambda line: None
     )
-    return {"outputs": _tensors(graph.outputs), "recipe": recipe.name if recipe else None}
+    return {
+        "outputs": [asdict(spec) for spec in outputs],
+        "recipe": recipe.name if recipe else None,
+    }
 
 
 def _tensors(values: Iterable[ir.Value]) -> list[dict[str, Any]]:

@@ -21,10 +21,12 @@ def test_it_gives_tensors_operators_and_the_recipe(command, tmp_path):
 
 def test_open_dimensions_keep_the_names_that_the_file_gives_them(command, tmp_path):
     g = Graph()
-    g.output(g.Relu(g.input(1, 3, 8, 8, name="x", declared=["batch", 3, "height", "width"])))
+    x = g.input(1, 3, 8, 8, name="x", declared=["batch", 3, "height", "width"])
+    g.output(g.MaxPool(x, kernel_shape=[2, 1], strides=[2, 1], name="y"))
     done = command("inspect", g.save(tmp_path / "m.onnx"))
     assert done.status == 0
     assert "x: float32[batch, 3, height, width]" in done.out
+    assert "y: float32[batch, 3, ?, width]" in done.out
 
 
 def test_a_cut_off_download_is_called_that(command, tmp_path):

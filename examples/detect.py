@@ -1,4 +1,4 @@
-"""Compiles a YOLOX, YOLOv5, YOLOv8 or YOLO11 model and draws what it finds in a photo.
+"""Compiles a detector and draws the boxes, and any masks, that it finds in a photo.
 
 python -m examples.detect yolox_nano.onnx street.jpg
 """

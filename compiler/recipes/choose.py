@@ -71,7 +71,7 @@ def choose_recipe(
         if image.size_input and name not in ("auto", "yolov3-nms"):
             raise Misfit("the model has 2 inputs, not one picture")
         match = _NAMED[name](evidence) if evidence.named else _recognise(evidence)
-        preprocess, size_notes = settle_open_dimensions(evidence, match.recipe.preprocess)
+        preprocess, size_notes = settle_open_dimensions(evidence, match)
     except Misfit as misfit:
         if name != "auto":
             raise CompileError(

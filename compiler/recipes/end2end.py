@@ -60,7 +60,14 @@ def match_end2end(evidence: Evidence) -> Match:
     preprocess = detection.detector_preprocess(evidence, "RGB", "letterbox", [255.0])
     recipe = Recipe("yolo-end2end", preprocess, "end2end", options)
     least_classes = int(rows[:, 5].max(initial=0)) + 1
-    return Match(recipe, least_classes, summary, notes, classes_are_counted=False)
+    return Match(
+        recipe,
+        least_classes,
+        summary,
+        notes,
+        classes_are_counted=False,
+        takes_batches=len(head.shape) == 3,
+    )
 
 
 def _find_table(evidence: Evidence) -> TensorSpec:

@@ -28,6 +28,8 @@ class Match:
     notes: Sequence[str] = ()
     # A model that gives class ids does not show how many there are: `classes` is then the least.
     classes_are_counted: bool = True
+    # False where the outputs have no row for each picture.
+    takes_batches: bool = True
 
 
 def describe(spec: TensorSpec) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from compiler.recipes.evidence import CannotRun, Evidence
+from compiler.recipes.match import Match
 from sdk.compare import relative_error
 from sdk.recipe import Preprocess
 
@@ -19,15 +20,16 @@ _COARSEST_STRIDE = 64
 _LONGEST_OWN_SIDE = 1333
 
 
-def settle_open_dimensions(evidence: Evidence, wish: Preprocess) -> tuple[Preprocess, list[str]]:
+def settle_open_dimensions(evidence: Evidence, match: Match) -> tuple[Preprocess, list[str]]:
     """Returns what the model allows of a recipe's sizing and batching, and lines that say so."""
+    wish = match.recipe.preprocess
     evidence = replace(evidence, image=evidence.image.with_sides(wish.height, wish.width))
     image, settled, lines = evidence.image, replace(wish, sizing="whole", stride=1), []
     if image.open_sides:
         settled = _settle_sides(evidence, wish)
         lines.append(_describe_sides(evidence, settled))
     if image.open_batch:
-        if _batches_work(evidence):
+        if match.takes_batches and _batches_work(evidence):
             settled = replace(settled, largest_batch=_LARGEST_BATCH)
             lines.append(f"The batch is open: predict runs up to {_LARGEST_BATCH} pictures a call.")
         else:
@@ -70,8 +72,6 @@ def _describe_sides(evidence: Evidence, settled: Preprocess) -> str:
 
 def _batches_work(evidence: Evidence) -> bool:
     """Whether a picture gets the same answer in the first row when another joins it."""
-    if evidence.image.size_input:
-        return False
     alone = evidence.answers(0, 1)
     if any(answer.shape[:1] != (1,) for answer in alone.values()):
         return False

@@ -18,12 +18,13 @@ _LARGEST_BOX_MASK = 56
 
 
 def match_torchvision(evidence: Evidence) -> Match:
-    boxes = _only(evidence, rank=2, floats=True, last=4)
     scores, class_ids = _only(evidence, rank=1, floats=True), _only(evidence, rank=1, floats=False)
     if evidence.image.batch > 1:
         raise NearMiss("its outputs do not say which picture of the batch they belong to")
     evidence = evidence.sized(_PROBED_SIDE)
     answers = evidence.answers(0, 1)
+    probed = [replace(out, shape=answers[out.name].shape) for out in evidence.outputs]
+    boxes = _only(replace(evidence, outputs=probed), rank=2, floats=True, last=4)
     if len({len(answers[out.name]) for out in (boxes, scores, class_ids)}) > 1:
         raise NearMiss("its boxes, scores and class ids differ in number")
     if not within_0_and_1(np.asarray(answers[scores.name], np.float64)):
@@ -37,7 +38,9 @@ def match_torchvision(evidence: Evidence) -> Match:
     notes = ["Assumed that it normalises pictures itself, as torchvision's detectors do."]
     recipe = Recipe("torchvision-detection", preprocess, "torchvision", options)
     least_classes = int(answers[class_ids.name].max(initial=0)) + 1
-    return Match(recipe, least_classes, summary, notes, classes_are_counted=False)
+    return Match(
+        recipe, least_classes, summary, notes, classes_are_counted=False, takes_batches=False
+    )
 
 
 def _only(evidence: Evidence, rank: int, floats: bool, last: int | None = None) -> TensorSpec:

@@ -47,4 +47,5 @@ def match_yolov3_nms(evidence: Evidence) -> Match:
     names = {"boxes": boxes.name, "scores": scores.name, "indices": indices[0].name}
     recipe = Recipe("yolov3-nms", preprocess, "yolov3-nms", {**names, "score_threshold": 0.0})
     classes = int(scores.shape[1])
-    return Match(recipe, classes, f"a YOLOv3 of {classes} classes that chooses its own boxes")
+    summary = f"a YOLOv3 of {classes} classes that chooses its own boxes"
+    return Match(recipe, classes, summary, takes_batches=False)

@@ -100,8 +100,8 @@ def _suppressed(
 ) -> tuple[Indices, Floats]:
     """Return which cx cy w h boxes are real and not suppressed, best first, and their corners."""
     with np.errstate(over="ignore", invalid="ignore"):
-        half = centred[:, 2:] / 2
-        boxes = np.concatenate([centred[:, :2] - half, centred[:, :2] + half], axis=1)
+        half = centred[:, 2:] / np.float32(2)
+        boxes: Floats = np.concatenate([centred[:, :2] - half, centred[:, :2] + half], axis=1)
         real = np.flatnonzero(np.isfinite(boxes).all(axis=1) & (half > 0).all(axis=1))
         limit, overlap = settings["max_detections"], settings["iou_threshold"]
         kept = real[suppress(boxes[real], scores[real], class_ids[real], overlap, limit)]

@@ -147,7 +147,7 @@ def _require_side(build: Builder, condition: ir.Value, side: int, problem: str) 
 
 
 def either_of(value: ir.Value | None) -> ir.Node | None:
-    node = value and value.producer()
+    node = None if value is None else value.producer()
     return node if node is not None and EITHER in node.meta else None
 
 

@@ -58,7 +58,7 @@ class Builder:
     def sizes(self, items: Any, dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
         """A tensor of one dimension or of nested lists of them: a constant where they all are."""
         array = np.array(items, object)
-        array.flat = [dims.canonical(item) for item in array.flat]
+        array.flat[:] = [dims.canonical(item) for item in array.flat]
         if dims.is_static(*array.flat):
             return self.constant(array.astype(np.int64).astype(dtype.numpy()))
         if dtype not in (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL):

@@ -10,7 +10,7 @@ from compiler.passes.branches import finish, type_outputs
 from compiler.passes.editing import Builder
 from compiler.passes.scopes import Scope, open_scope
 from compiler.passes.sequences import Form, assemble, carriers, form_of
-from compiler.passes.tracking import is_size
+from compiler.passes.size_arithmetic import is_size
 from compiler.passes.values import (
     BINDS,
     OpenFormError,

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from compiler import dims
 from compiler.passes.editing import Builder, Rule, apply_rules, set_attributes
-from compiler.passes.geometry import PADS, window_of
+from compiler.passes.geometry import PADS, Window, window_of
 from compiler.passes.operators import CONVOLUTIONS, POOLS, REDUCTIONS
 from compiler.passes.reading import read
 from compiler.passes.resampling import known_scales
@@ -37,9 +37,11 @@ def reduced_axes(node: ir.Node) -> list[int] | None:
     return sorted({axis % rank for axis in axes})
 
 
-def _window(_: Builder, node: ir.Node) -> None:
+def _window(build: Builder, node: ir.Node) -> ir.Value | None:
     window = window_of(node)
     if not dims.is_static(*window.pads):
+        if node.op_type == "ConvTranspose":
+            return _cropped_afterwards(build, node, window)
         node.meta[PADS] = window.pads
     set_attributes(
         node,
@@ -52,6 +54,23 @@ def _window(_: Builder, node: ir.Node) -> None:
         output_padding=window.output_padding if node.op_type == "ConvTranspose" else None,
         group=attribute(node, "group", 1) if node.op_type in CONVOLUTIONS else None,
     )
+    return None
+
+
+def _cropped_afterwards(build: Builder, node: ir.Node, window: Window) -> ir.Value:
+    """A ConvTranspose's kernel needs constant pads, and `output_shape` gives it open ones."""
+    count = len(window.kernel)
+    settings = {"strides": window.strides, "dilations": window.dilations, "pads": [0] * 2 * count}
+    settings |= {"kernel_shape": window.kernel, "group": attribute(node, "group", 1)}
+    whole = build.op("ConvTranspose", *node.inputs[:2], output_padding=[0] * count, **settings)
+    before = [-pad for pad in window.pads[:count]]
+    sizes = zip(window.output, shape_of(whole)[2:], before, strict=True)
+    after = [wanted - size - pad for wanted, size, pad in sizes]
+    pads, bias = [0, 0, *before, 0, 0, *after], optional_operand(node, 2)
+    result = build.shaped(shape_of(node.outputs[0]), "Pad", whole, pads, mode="constant")
+    if bias is None:
+        return result
+    return build.op("Add", result, build.reshape(bias, (*shape_of(bias), *[1] * count)))
 
 
 def _reduction(build: Builder, node: ir.Node) -> ir.Value | None:

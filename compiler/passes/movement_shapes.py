@@ -13,8 +13,8 @@ from compiler.passes.axes import count_flags, flags_of, per_axis, read_axes, wit
 from compiler.passes.broadcasting import broadcast
 from compiler.passes.reading import as_dimensions, may_be_signed, read
 from compiler.passes.shape_rules import ShapeRule, Shapes
+from compiler.passes.size_arithmetic import is_size
 from compiler.passes.spans import SPANS, Span, span_between
-from compiler.passes.tracking import is_size
 from compiler.passes.values import (
     attribute,
     axis_of,

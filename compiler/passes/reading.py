@@ -12,7 +12,7 @@ from compiler import dims
 from compiler.dims import Dim
 from compiler.passes.names import fresh_name
 from compiler.passes.nodes import bind
-from compiler.passes.tracking import (
+from compiler.passes.size_arithmetic import (
     MOVEMENTS,
     TRACKED_TYPES,
     apply,

@@ -122,9 +122,8 @@ def carriers(build: Builder, value: ir.Value, form: Form) -> list[ir.Value]:
     if tensors is None:
         return operands(node)
     if not tensors:
-        shapes = (0,), (0, len(table_row(form.shape)))
-        dtypes = form.dtype.numpy(), np.int64
-        return [build.constant(np.zeros(*each)) for each in zip(shapes, dtypes, strict=True)]
+        empty = np.zeros(0, form.dtype.numpy()), np.zeros((0, len(table_row(form.shape))), np.int64)
+        return [build.constant(array) for array in empty]
     # Where the sequence is made, so that a loop that reads it does not pack it on every turn.
     there = Builder(build.graph, node)
     flat = there.op("Concat", *(there.reshape(t, (size_of(t),)) for t in tensors), axis=0)

@@ -19,7 +19,8 @@ from compiler.passes.geometry import window_of
 from compiler.passes.nodes import bind
 from compiler.passes.operators import CONVOLUTIONS, ELEMENTWISE, POOLS, RARE_ELEMENTWISE
 from compiler.passes.reading import as_dimensions, read
-from compiler.passes.tracking import TRACKED_TYPES, exact_floats, is_size
+from compiler.passes.size_arithmetic import TRACKED_TYPES, is_size
+from compiler.passes.tracking import exact_floats
 from compiler.passes.values import (
     OpenFormError,
     attribute,

@@ -1,10 +1,9 @@
-"""Small integer and bool tensors, element by element, as dimensions."""
+"""Tensors whose elements follow from shapes and constants."""
 
 from __future__ import annotations
 
-import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
@@ -14,56 +13,43 @@ import sympy
 
 from compiler import dims
 from compiler.dims import Dim
-from compiler.passes.spans import spans_of
+from compiler.passes.size_arithmetic import (
+    MOVEMENTS,
+    TRACKED_TYPES,
+    apply,
+    can_track,
+    count_terms,
+    data_operands,
+    each,
+    is_small,
+    known_sizes,
+    move,
+    truncate,
+)
 from compiler.passes.values import (
     Array,
     attribute,
     constant,
-    integers,
     is_known,
     is_resolved,
-    is_static,
     kind,
     operand,
-    operands,
-    optional_operand,
     shape_of,
-    size_of,
 )
 from compiler.shapes import sizes_of
 
 if TYPE_CHECKING:
     from compiler.passes.editing import Builder
 
-TRACKED_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
-_MOST_ELEMENTS = 64
 # Longer expressions cost more to handle than to compute in a kernel.
 _MOST_TERMS = 200
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
-MOVEMENTS = frozenset({*_RESHAPES, "Concat", "Slice", "Gather", "Transpose", "Expand"})
-
-
-def is_small(value: ir.Value) -> bool:
-    return is_static(value) and size_of(value) <= _MOST_ELEMENTS
-
-
-def data_operands(node: ir.Node) -> list[ir.Value]:
-    """Those whose elements make up the result's; the others say which and where."""
-    return (
-        operands(node) if kind(node) in {*_FORMULAS, "Concat", "Div", "Mod"} else [operand(node, 0)]
-    )
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def count_terms(dim: Dim) -> int:
-    return 1 + sum(map(count_terms, getattr(dim, "args", ())))
 
 
 def track(build: Builder, node: ir.Node) -> Array | None:
     """The elements of the node's result, if they follow from shapes and constants."""
     if kind(node) in ("Shape", "Size") and is_known(operand(node, 0)):
         shape = shape_of(operand(node, 0))[attribute(node, "start", 0) : attribute(node, "end")]
-        _known_sizes(build).update(shape)
+        known_sizes(build).update(shape)
         return np.array(shape if node.op_type == "Shape" else dims.product(shape), object)
     if not can_track(node):
         return None
@@ -72,108 +58,12 @@ def track(build: Builder, node: ir.Node) -> Array | None:
         exact = exact_floats(build, sources[0], will_round=True)
         if exact is None or node.outputs[0].dtype == ir.DataType.BOOL:
             return None
-        return _each(lambda item: _truncate(build, *sympy.S(item).as_numer_denom()), exact)
+        return each(lambda item: truncate(build, *sympy.S(item).as_numer_denom()), exact)
     arrays = [array for value in sources if (array := sizes_of(value)) is not None]
     result = apply(build, node, arrays) if len(arrays) == len(sources) else None
     if result is None or any(count_terms(item) > _MOST_TERMS for item in result.flat):
         return None
     return result
-
-
-def can_track(node: ir.Node) -> bool:
-    return (
-        kind(node) in _TRACKED
-        and node.outputs[0].dtype in TRACKED_TYPES
-        and is_resolved(node)
-        and all(map(is_small, (*data_operands(node), node.outputs[0])))
-    )
-
-
-def apply(build: Builder, node: ir.Node, arrays: Sequence[Array]) -> Array | None:
-    """The node's result for these elements of its data operands."""
-    if node.op_type in MOVEMENTS:
-        return _move(node, arrays)
-    if node.op_type in _REDUCTIONS:
-        return _reduce(node, arrays[0])
-    if node.op_type == "Cast":
-        return _each(functools.partial(_cast, node.outputs[0].dtype), *arrays)
-    if node.op_type in ("Div", "Mod"):
-        return _each(functools.partial(_divide, build, node), *arrays)
-    if node.op_type == "Equal":
-        return _each(functools.partial(_equal, build), *arrays)
-    return _each(_FORMULAS[node.op_type], *arrays)
-
-
-def _known_sizes(build: Builder) -> set[Dim]:
-    known: set[Dim] = build.graph.meta.setdefault("known sizes", set())
-    return known
-
-
-def is_size(build: Builder, dim: Dim) -> bool:
-    """Whether it cannot be negative. A tensor's dimension is not, whatever its expression."""
-    return dims.bounds(dim)[0] >= 0 or dim in _known_sizes(build)
-
-
-def _each(function: Callable[..., Any], *arrays: Array) -> Array:
-    return np.array(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
-
-
-def _move(node: ir.Node, arrays: Sequence[Array]) -> Array | None:
-    data, shape = arrays[0], shape_of(node.outputs[0])
-    if node.op_type == "Concat":
-        return np.concatenate(arrays, attribute(node, "axis"))
-    if node.op_type == "Transpose":
-        return data.transpose(attribute(node, "perm"))
-    if node.op_type == "Expand":
-        return np.broadcast_to(data, shape)
-    if node.op_type == "Gather":
-        indices = constant(operand(node, 1))
-        if indices is None:
-            return None
-        data = np.array(data.take(indices, attribute(node, "axis", 0)), object)
-    if node.op_type == "Slice":
-        for axis, (start, length, step) in enumerate(spans_of(node)):
-            if not dims.is_static(start, step):
-                return None
-            data = data.take(start + step * np.arange(length), axis)
-    return data.reshape(shape)
-
-
-def _reduce(node: ir.Node, data: Array) -> Array | None:
-    given = optional_operand(node, 1)
-    axes = [] if given is None else integers(given)
-    if axes is None or data.size == 0 or attribute(node, "noop_with_empty_axes"):
-        return None
-    combine = np.frompyfunc(_REDUCTIONS[node.op_type], 2, 1)
-    for axis in axes or range(data.ndim):
-        data = combine.reduce(data, axis, keepdims=True)
-    return _each(dims.canonical, data).reshape(shape_of(node.outputs[0]))
-
-
-def _cast(dtype: ir.DataType, item: Dim) -> Dim:
-    if dtype == ir.DataType.BOOL:
-        return item if dims.bounds(item) == (0, 1) else dims.canonical(1 - dims.equal(item, 0))
-    return int(np.array(item).astype(dtype.numpy())) if dims.is_static(item) else item
-
-
-def _equal(build: Builder, a: Dim, b: Dim) -> Dim:
-    if dims.is_static(b) and b < 0 and is_size(build, a):
-        return 0  # how exporters ask whether a size means "as it is"
-    return dims.equal(a, b)
-
-
-def _truncate(build: Builder, a: Dim, b: Dim) -> Dim:
-    a, b = dims.canonical(a), dims.canonical(b)
-    signs = [0 if is_size(build, item) else dims.less(item, 0) for item in (a, b)]
-    return dims.select(dims.equal(*signs), dims.floor_div(a, b), -dims.floor_div(-a, b))
-
-
-def _divide(build: Builder, node: ir.Node, a: Dim, b: Dim) -> Dim:
-    build.require(1 - dims.equal(b, 0), "divides by zero")
-    if node.op_type == "Div":
-        return _truncate(build, a, b)
-    quotient = _truncate(build, a, b) if attribute(node, "fmod") else dims.floor_div(a, b)
-    return dims.canonical(a - quotient * b)
 
 
 def as_fraction(number: float) -> Fraction | None:
@@ -209,12 +99,12 @@ def exact_floats(build: Builder, value: ir.Value, will_round: bool = False) -> A
     for source in data_operands(node):
         if (found := exact_floats(build, source, rounds)) is None:
             return None
-        arrays.append(_each(sympy.S, found))
+        arrays.append(each(sympy.S, found))
     if node.op_type in MOVEMENTS:
-        return _move(node, arrays)
+        return move(node, arrays)
     if node.op_type == "Div" and not all(_divides_exactly(d, will_round) for d in arrays[1].flat):
         return None
-    return _each(_EXACT[node.op_type], *arrays)
+    return each(_EXACT[node.op_type], *arrays)
 
 
 def _divides_exactly(divisor: Dim, will_round: bool) -> bool:
@@ -222,36 +112,6 @@ def _divides_exactly(divisor: Dim, will_round: bool) -> bool:
     return bool(divisor.is_Rational and divisor and (will_round or as_fraction(1 / float(divisor))))
 
 
-def _folded(combine: Callable[[Dim, Dim], Dim]) -> Callable[..., Dim]:
-    return lambda *items: dims.canonical(functools.reduce(combine, items))
-
-
-_FORMULAS: dict[str, Callable[..., Dim]] = {
-    "Add": _folded(operator.add),
-    "Sub": _folded(operator.sub),
-    "Mul": _folded(operator.mul),
-    "Min": _folded(dims.minimum),
-    "Max": _folded(dims.maximum),
-    "Neg": lambda a: dims.canonical(-a),
-    "Abs": lambda a: dims.maximum(a, -a),
-    "Where": dims.select,
-    "Equal": dims.equal,
-    "Less": dims.less,
-    "LessOrEqual": dims.at_most,
-    "Greater": lambda a, b: dims.less(b, a),
-    "GreaterOrEqual": lambda a, b: dims.at_most(b, a),
-    "And": dims.all_of,
-    "Or": dims.any_of,
-    "Xor": lambda a, b: dims.canonical(1 - dims.equal(a, b)),
-    "Not": lambda a: dims.canonical(1 - a),
-}
-_REDUCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
-    "ReduceSum": operator.add,
-    "ReduceProd": operator.mul,
-    "ReduceMin": dims.minimum,
-    "ReduceMax": dims.maximum,
-}
-_TRACKED = frozenset({*MOVEMENTS, *_FORMULAS, *_REDUCTIONS, "Cast", "Div", "Mod"})
 _EXACT: dict[str, Callable[..., Any]] = {
     **dict.fromkeys((*MOVEMENTS, "Cast"), lambda a: a),
     "Add": operator.add,

@@ -85,7 +85,8 @@ def test_a_loop_ends_on_its_condition_and_its_values_grow_and_swap(tmp_path):
 
 def test_nested_loops_and_branches_read_outer_values(tmp_path):
     model = parse("""(int64 n, float[K] x) => (float[?] y) <int64 two = {2}, float[0] none = {}> {
-        y = Loop(n, "", none) <body = outer (int64 i, bool c, float[?] all) => (bool d, float[?] more) {
+        y = Loop(n, "", none) <body = outer (int64 i, bool c, float[?] all)
+            => (bool d, float[?] more) {
             d = Identity(c)
             more = Loop(i, "", all) <body = inner (int64 j, bool e, float[?] some)
                 => (bool f, float[?] next) {
@@ -94,7 +95,8 @@ def test_nested_loops_and_branches_read_outer_values(tmp_path):
                     odd = Cast<to = 9>(parity)
                     next = If(odd) <
                         then_branch = a () => (float[?] r) { r = Concat<axis = 0>(some, x) },
-                        else_branch = b () => (float[?] r) { k = Cast<to = 1>(i)  r = Add(some, k) }>
+                        else_branch = b () => (float[?] r) {
+                            k = Cast<to = 1>(i)  r = Add(some, k) }>
                 }>
         }>
     }""")
@@ -102,7 +104,8 @@ def test_nested_loops_and_branches_read_outer_values(tmp_path):
 
 
 def test_scan_outputs_must_keep_their_shape(tmp_path):
-    model = parse("""(int64 n, int64[K] sizes) => (int64[?, ?] y) <int64 zero = {0}, int64 one = {1}> {
+    model = parse("""(int64 n, int64[K] sizes) => (int64[?, ?] y)
+        <int64 zero = {0}, int64 one = {1}> {
         y = Loop(n, "") <body = b (int64 i, bool c) => (bool d, int64[?] r) {
             d = Identity(c)
             size = Gather(sizes, i)
@@ -124,7 +127,8 @@ def test_a_short_static_loop_needs_no_vm(tmp_path, header):
 
 def test_a_body_in_an_old_opset_and_in_half_precision(tmp_path):
     text = """(int64[1] n, float16[K] x) => (float16[?] y) {
-        y = Loop(n, "", x) <body = b (int64[1] i, bool[1] c, float16[?] s) => (bool[1] d, float16[?] t) {
+        y = Loop(n, "", x) <body = b (int64[1] i, bool[1] c, float16[?] s)
+            => (bool[1] d, float16[?] t) {
             d = Identity(c)
             rest = Slice<starts = [1], ends = [99]>(s)
             t = Neg(rest)
@@ -141,7 +145,8 @@ def test_scans_in_both_directions_along_any_axis(tmp_path, opset, length):
             t, a, b = Scan(s, x, z) <num_scan_inputs = 2, scan_input_axes = [0, {last}],
                 scan_input_directions = [0, 1], scan_output_axes = [0, {last}],
                 scan_output_directions = [1, 0],
-                body = b (float[2] p, float[2] u, float[2] v) => (float[2] q, float[2] e, float[2] f) {{
+                body = b (float[2] p, float[2] u, float[2] v)
+                => (float[2] q, float[2] e, float[2] f) {{
                     e = Mul(p, u)  q = Add(e, v)  f = Neg(q) }}>
         }}"""
     cases = [
@@ -169,7 +174,8 @@ def test_a_loop_that_cannot_be_compiled_is_named(tmp_path, step, problem):
 
 def test_a_body_may_return_its_input_or_a_constant_as_it_is(tmp_path):
     model = parse("""(int64 n, float[2] x) => (float[2] y, float[?, 2] z) {
-        y, z = Loop(n, "", x) <body = b (int64 i, bool c, float[2] s) => (bool c, float[2] w, float[2] s)
+        y, z = Loop(n, "", x) <body = b (int64 i, bool c, float[2] s)
+            => (bool c, float[2] w, float[2] s)
             <float[2] w = {1, 2}> { unused = Neg(s) }>
     }""")
     with compiled(model, tmp_path) as package:

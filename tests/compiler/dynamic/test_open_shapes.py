@@ -84,6 +84,13 @@ def test_automatic_padding_follows_the_picture(tmp_path, auto_pad):
     agree(model, tmp_path, [[floats(1, 2, h, w)] for h in (3, 4, 7) for w in (4, 5, 6)])
 
 
+def test_a_transposed_convolution_reaches_its_output_shape_from_several_sizes(tmp_path):
+    model = parse(f"""(float[1, 1, H, W] x) => (float[1, 2, 8, 9] y)
+        <float[1, 2, 3, 3] w = {{{", ".join(map(str, floats(18)))}}}, float[2] b = {{1, -2}}> {{
+            y = ConvTranspose<strides = [2, 2], output_shape = [8, 9]>(x, w, b) }}""")
+    agree(model, tmp_path, [[floats(1, 1, h, w)] for h in (3, 4, 5) for w in (4, 6)])
+
+
 def test_squeeze_without_axes_keeps_the_declared_rank(tmp_path):
     model = parse("(float[A, 1, B, C] x) => (float[?, ?] y) { y = Squeeze(x) }")
     valid = [[floats(*shape)] for shape in [(1, 1, 2, 3), (2, 1, 1, 3), (0, 1, 3, 1)]]

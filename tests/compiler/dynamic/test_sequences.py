@@ -38,7 +38,8 @@ def test_a_sequence_of_known_length_needs_no_vm(tmp_path):
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_loop_collects_tensors_of_differing_sizes(tmp_path, axis):
     model = parse(f"""(int64 n, float[A, B] x, int64 p)
-        => (float[?, ?] y, float[?, ?] at, float[?, ?] z, int64 count) <int64[1] axis = {{{axis}}}> {{
+        => (float[?, ?] y, float[?, ?] at, float[?, ?] z, int64 count)
+        <int64[1] axis = {{{axis}}}> {{
             {PREFIXES}
             y = ConcatFromSequence<axis = {axis}>(parts)
             at = SequenceAt(parts, p)
@@ -87,7 +88,8 @@ def test_a_sequence_passes_through_branches_and_a_map(tmp_path):
                 r = SequenceConstruct(x, twice) },
             else_branch = b () => (seq(float[?]) r) { r = SequenceEmpty() }>
         more = SequenceInsert(chosen, x)
-        scaled, totals = SequenceMap(more, k) <body = m (float[?] e, float f) => (float[?] g, float t) {
+        scaled, totals = SequenceMap(more, k) <body = m (float[?] e, float f)
+            => (float[?] g, float t) {
             g = Mul(e, f)  t = ReduceSum<keepdims = 0>(e) }>
         y = ConcatFromSequence<axis = 0>(scaled)
         sums = ConcatFromSequence<axis = 0, new_axis = 1>(totals)
@@ -96,14 +98,17 @@ def test_a_sequence_passes_through_branches_and_a_map(tmp_path):
 
 
 def test_a_loop_reads_the_sequence_that_it_builds(tmp_path):
-    model = parse("""(int64 n, float[2] x) => (float[?, 2] y) <int64 last = {-1}, int64 zero = {0}> {
+    model = parse("""(int64 n, float[2] x) => (float[?, 2] y)
+        <int64 last = {-1}, int64 zero = {0}> {
         empty = SequenceEmpty()
-        all = Loop(n, "", empty) <body = b (int64 i, bool c, seq(float[2]) s) => (bool d, seq(float[2]) t) {
+        all = Loop(n, "", empty) <body = b (int64 i, bool c, seq(float[2]) s)
+            => (bool d, seq(float[2]) t) {
             d = Identity(c)
             first = Equal(i, zero)
             next = If(first) <
                 then_branch = p () => (float[2] r) { r = Identity(x) },
-                else_branch = q () => (float[2] r) { before = SequenceAt(s, last)  r = Sin(before) }>
+                else_branch = q () => (float[2] r) {
+                    before = SequenceAt(s, last)  r = Sin(before) }>
             t = SequenceInsert(s, next)
         }>
         y = ConcatFromSequence<axis = 0, new_axis = 1>(all)

@@ -105,8 +105,8 @@ def test_expand_tile_and_constant_of_shape(tmp_path, rng):
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
 def test_pads_grow_and_crop(tmp_path, rng, mode):
-    model = parse(f"""(float[A, B, C] x, int64[4] p, int64[2] axes, float v) => (float[?, ?, ?] y) {{
-        y = Pad<mode = "{mode}">(x, p, v, axes) }}""")
+    model = parse(f"""(float[A, B, C] x, int64[4] p, int64[2] axes, float v)
+        => (float[?, ?, ?] y) {{ y = Pad<mode = "{mode}">(x, p, v, axes) }}""")
     smallest = 2 if mode == "constant" else 5
     cases = [
         (floats(*sides(rng, 3, smallest, 8)), sides(rng, 4, -1, 3), rng.permutation(3)[:2] - 3, 1.5)

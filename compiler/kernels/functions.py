@@ -65,7 +65,7 @@ def sigmoid(kernel: KernelBuilder, x: Expr) -> Expr:
 
 def tanh(kernel: KernelBuilder, x: Expr) -> Expr:
     if element_type(x) != "float32":
-        return tirx.tanh(x)
+        return from_c_library(kernel, "tanh", x)
     square = kernel.let(x * x)
     far = sigmoid(kernel, kernel.let(x * 2.0)) * 2.0 - 1.0
     return select(square < 0.25, x * _polynomial(square, _TANH_OVER_X), far)
@@ -73,7 +73,7 @@ def tanh(kernel: KernelBuilder, x: Expr) -> Expr:
 
 def erf(kernel: KernelBuilder, x: Expr) -> Expr:
     if element_type(x) != "float32":
-        return tirx.erf(x)
+        return from_c_library(kernel, "erf", x)
     size = kernel.let(at_most(kernel.let(tirx.abs(x)), 4.0))
     log_erfc = _polynomial(kernel.let(size - 2.5), _LOG_ERFC)
     fraction, power = _split_exp(kernel, kernel.let(log_erfc))

@@ -90,10 +90,9 @@ def _expands_too_far(node: ir.Node, arrays: list[Array]) -> bool:
 
 
 def _must_be_constant(value: ir.Value) -> bool:
-    """Whether the value ends up as weights, or in an operator that has no kernel."""
+    """Whether the value ends up as weights."""
     return any(
         (index > 0 and kind(user) in CONVOLUTIONS | {"Gemm", "MatMul"})
-        or kind(user) in FOLDED - {"Shape", "Size"}
         or (kind(user) in _RESHAPES | {"Transpose", "Cast"} and _must_be_constant(user.outputs[0]))
         for user, index in value.uses()
     )

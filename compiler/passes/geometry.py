@@ -54,11 +54,10 @@ def window_of(node: ir.Node) -> Window:
             output.append(wanted[axis - count] if wanted else full - sum(pads[axis::count]))
             continue
         if auto_pad.startswith("SAME"):
-            # ONNX Runtime leaves a pool's dilation out of this.
-            covered = kernel[axis] if is_pool else reach
+            # As ONNX specifies. ONNX Runtime leaves a pool's dilation out of this.
             steps = dims.ceil_div(size, stride) - 1
-            pads[axis::count] = _share(steps * stride + covered - size, auto_pad)
-            if covered == reach and not attribute(node, "ceil_mode"):
+            pads[axis::count] = _share(steps * stride + reach - size, auto_pad)
+            if not attribute(node, "ceil_mode"):
                 output.append(steps + 1)
                 continue
         room = size + sum(pads[axis::count]) - reach

@@ -58,6 +58,8 @@ def infer_outputs(build: Builder, node: ir.Node) -> None:
     if any(value.type is None for value in operands(node)):
         return
     if node.op_type in ("BatchNormalization", "GroupNormalization"):
+        if attribute(node, "training_mode") or any(value.name for value in node.outputs[1:]):
+            node.meta[REFUSAL] = "training mode"
         # ONNX's newest inference refuses the parameter shapes of their older forms.
         node.outputs[0].type, node.outputs[0].shape = operand(node, 0).type, operand(node, 0).shape
         return

@@ -21,7 +21,7 @@ CONVOLUTIONS = _names("Conv ConvTranspose")
 # Elementwise too, and computed at compile time where their operands allow it.
 RARE_ELEMENTWISE = _names(
     """Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh BitShift BitwiseAnd BitwiseOr BitwiseXor
-    BitwiseNot Shrink"""
+    BitwiseNot Shrink Expm1 Log1p"""
 )
 
 INDEXING = _names(
@@ -39,8 +39,8 @@ CORE = (
     | CONVOLUTIONS
     | INDEXING
     | _names("MatMul Resize Softmax ArgMax ArgMin Transpose Reshape Slice Expand Concat Pad")
-    | _names("NonMaxSuppression RoiAlign GridSample Unique If Loop")
+    | _names("NonMaxSuppression RoiAlign MaxRoiPool GridSample Unique If Loop")
 )
 
 # These have no kernel. They become constants or sizes.
-FOLDED = _names("Constant Shape Size Trilu OneHot EyeLike")
+FOLDED = _names("Constant Shape Size")

@@ -9,6 +9,7 @@ from compiler.passes import (
     rewrite_elementwise,
     rewrite_movements,
     rewrite_normalizations,
+    rewrite_open_forms,
     rewrite_products,
     rewrite_sequences,
     split_sequences,
@@ -23,6 +24,7 @@ from compiler.passes.merge_groups import merge_groups
 from compiler.passes.merge_views import merge_views
 from compiler.passes.operators import CORE
 from compiler.passes.remove_dead_nodes import remove_dead_nodes
+from compiler.passes.rewrite_volumes import rewrite_volumes
 from compiler.passes.sink_transposes import sink_transposes
 from compiler.passes.upgrade_operators import upgrade_operators
 from compiler.passes.widen_floats import widen_floats
@@ -39,6 +41,7 @@ PASSES: list[Callable[[ir.Model], None]] = [
     rewrite_elementwise.rewrite_elementwise,
     rewrite_normalizations.rewrite_normalizations,
     rewrite_products.rewrite_products,
+    rewrite_volumes,
     rewrite_movements.rewrite_movements,
     fold_constants,
     make_explicit,
@@ -55,13 +58,14 @@ PASSES: list[Callable[[ir.Model], None]] = [
 
 # Operators outside the core that the passes express in it.
 REWRITTEN = (
-    frozenset({"CastLike", "Upsample", "Compress", "Scan", "SequenceMap"}).union(
+    frozenset({"CastLike", "Upsample", "Scan", "SequenceMap"}).union(
         rewrite_sequences.RULES,
         split_sequences.RULES,
         rewrite_movements.RULES,
         rewrite_elementwise.RULES,
         rewrite_normalizations.RULES,
         rewrite_products.RULES,
+        rewrite_open_forms.RULES,
     )
     - CORE
 )

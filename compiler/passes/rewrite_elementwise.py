@@ -5,6 +5,7 @@ import functools
 import onnx_ir as ir
 
 from compiler.passes.editing import Builder, Rule, apply_rules
+from compiler.passes.rewrite_positions import positions
 from compiler.passes.values import (
     attribute,
     axis_of,
@@ -40,6 +41,10 @@ def _swish(build: Builder, node: ir.Node) -> ir.Value:
 def _quantization_parameter(build: Builder, node: ir.Node, index: int) -> ir.Value:
     """The scale or zero point as float32, ready to broadcast against the first operand."""
     value = build.cast(operand(node, index), ir.DataType.FLOAT)
+    if block := attribute(node, "block_size"):
+        axis = axis_of(node, 1)
+        blocks = build.op("Div", positions(build, shape_of(operand(node, 0))[axis]), block)
+        return build.op("Gather", value, blocks, axis=axis)
     if shape_of(value) in ((), (1,)):
         return build.reshape(value, ())
     trailing = rank_of(operand(node, 0)) - axis_of(node, 1) - 1
@@ -48,7 +53,7 @@ def _quantization_parameter(build: Builder, node: ir.Node, index: int) -> ir.Val
 
 def _quantize(build: Builder, node: ir.Node) -> ir.Value | None:
     dtype = dtype_of(node.outputs[0])
-    if dtype not in _QUANTIZED or attribute(node, "block_size"):
+    if dtype not in _QUANTIZED:
         return None
     source = build.cast(operand(node, 0), ir.DataType.FLOAT)
     steps = build.op("Round", build.op("Div", source, _quantization_parameter(build, node, 1)))
@@ -59,7 +64,7 @@ def _quantize(build: Builder, node: ir.Node) -> ir.Value | None:
 
 def _dequantize(build: Builder, node: ir.Node) -> ir.Value | None:
     source = operand(node, 0)
-    if source.dtype not in (*_QUANTIZED, ir.DataType.INT32) or attribute(node, "block_size"):
+    if source.dtype not in (*_QUANTIZED, ir.DataType.INT32):
         return None
     steps = build.cast(source, ir.DataType.FLOAT)
     if optional_operand(node, 2) is not None:

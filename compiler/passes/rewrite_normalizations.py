@@ -169,7 +169,14 @@ def _log_sum_exp(build: Builder, value: ir.Value, axes: Sequence[int]) -> ir.Val
 def _log_softmax(build: Builder, node: ir.Node) -> ir.Value:
     source, axes = operand(node, 0), _softmax_axes(node)
     shifted = build.op("Sub", source, _reduce(build, "ReduceMax", source, axes))
-    return build.op("Sub", shifted, _log_sum_exp(build, shifted, axes))
+    # The maximum's own 1 would swamp small terms, so it joins last, and what that loses is kept.
+    is_largest = build.cast(build.op("Equal", shifted, 0), dtype_of(source))
+    smaller = build.op("Sub", build.op("Exp", shifted), is_largest)
+    ties = build.op("Sub", _reduce(build, "ReduceSum", is_largest, axes), 1)
+    rest = build.op("Add", _reduce(build, "ReduceSum", smaller, axes), ties)
+    total = build.op("Add", rest, 1)
+    lost = build.op("Div", build.op("Sub", rest, build.op("Sub", total, 1)), total)
+    return build.op("Sub", shifted, build.op("Add", build.op("Log", total), lost))
 
 
 def _composite_reduction(build: Builder, node: ir.Node) -> ir.Value | None:

@@ -3,6 +3,13 @@
 import onnx_ir as ir
 
 from compiler import dims
+from compiler.passes import (
+    rewrite_attention,
+    rewrite_grids,
+    rewrite_integer_products,
+    rewrite_positions,
+    rewrite_statistics,
+)
 from compiler.passes.axes import count_flags, flags_of, read_axes, without
 from compiler.passes.editing import Builder, Rule
 from compiler.passes.operators import COMPOSITE_REDUCTIONS, REDUCTIONS
@@ -79,4 +86,9 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(REDUCTIONS | COMPOSITE_REDUCTIONS, _reduction),
     **dict.fromkeys(("CumSum", "CumProd"), _cumulative),
     "Compress": _compress,
+    **rewrite_attention.RULES,
+    **rewrite_grids.RULES,
+    **rewrite_integer_products.RULES,
+    **rewrite_positions.RULES,
+    **rewrite_statistics.RULES,
 }

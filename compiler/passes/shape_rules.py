@@ -98,15 +98,6 @@ def _einsum(_: Builder, node: ir.Node) -> Shapes:
     return [[sizes[label] for label in einsum_subscripts(node)[1]]]
 
 
-def _attention(_: Builder, node: ir.Node) -> Shapes:
-    *rows, _ = shape_of(operand(node, 0))
-    width = shape_of(operand(node, 2))[-1]
-    if len(rows) == 2:
-        depth = dims.floor_div(width, attribute(node, "kv_num_heads"))
-        width = depth * attribute(node, "q_num_heads")
-    return [(*rows, width)]
-
-
 def _range(build: Builder, node: ir.Node) -> Shapes:
     start, limit, delta = (build.reshape(value, ()) for value in operands(node))
     exact = [exact_floats(build, value) for value in (start, limit, delta)]
@@ -143,13 +134,6 @@ def _top_k(build: Builder, node: ir.Node) -> Shapes:
     (shape[axis],) = as_dimensions(build, [count])
     build.set_inputs(operand(node, 0), [shape[axis]])
     return [shape, shape]
-
-
-def _one_hot(build: Builder, node: ir.Node) -> Shapes:
-    shape = list(shape_of(operand(node, 0)))
-    (depth,) = as_dimensions(build, read(build, operand(node, 1), 1))
-    shape.insert(attribute(node, "axis", -1) % (len(shape) + 1), depth)
-    return [shape]
 
 
 def _found(node: ir.Node, among: Dim) -> Dim:
@@ -209,10 +193,8 @@ RULES: dict[str, ShapeRule] = {
     **dict.fromkeys(CONVOLUTIONS | POOLS, _window),
     "MatMul": _matmul,
     "Einsum": _einsum,
-    "Attention": _attention,
     "Range": _range,
     "TopK": _top_k,
-    "OneHot": _one_hot,
     "NonZero": _non_zero,
     "NonMaxSuppression": _suppression,
     "Unique": _unique,

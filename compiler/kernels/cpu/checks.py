@@ -10,6 +10,7 @@ from tvm import tirx
 from compiler import dims
 from compiler.dims import Dim
 from compiler.kernels.builder import Kernel, KernelBuilder
+from compiler.kernels.cpu.coordinates import to_index
 from compiler.kernels.cpu.loops import nested
 from compiler.kernels.expressions import cast
 from compiler.targets import Target
@@ -26,7 +27,9 @@ def check_indices(target: Target, indices: View, lowest: Dim, size: Dim, message
     text = kernel.bind(message)
     low, high = kernel.size(lowest), kernel.size(size)
     with nested(kernel, picks.shape) as index:
-        pick = kernel.let(cast(picks.load(index), "int64"))
+        given = picks.load(index)
+        is_float = indices.dtype.startswith("float")
+        pick = to_index(kernel, given) if is_float else kernel.let(cast(given, "int64"))
         with kernel.when(tirx.Or(pick < low, pick >= high)):
             kernel.fail(text.memory.address(text.offset), [pick, high])
     return kernel.finish()

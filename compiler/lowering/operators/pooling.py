@@ -8,7 +8,7 @@ from compiler import dims
 from compiler.kernels.cpu.pool_indices import max_pool_with_indices
 from compiler.kernels.cpu.window import average_pool, max_pool
 from compiler.lowering.context import Lowering
-from compiler.lowering.nodes import attribute, shape_of
+from compiler.lowering.nodes import UnsupportedFormError, attribute, shape_of
 from compiler.lowering.operators.images import all_slides_of, image_operands, pads_of, slides_of
 from compiler.lowering.operators.registry import lowers
 
@@ -29,10 +29,15 @@ def lower_average_pool(lowering: Lowering, node: ir.Node) -> None:
     window = attribute(node, "kernel_shape")
     slides = slides_of(node, window)
     height, width = source.shape[1:3]
-    counted = (0, height), (0, width)
+    counted, sizes = ((0, height), (0, width)), epilogue.output.shape[1:3]
     if attribute(node, "count_include_pad", 0):
         bottom, right = [0, *pads_of(node, len(window))[len(window) :]][-2:]
         counted = (-slides[0].padding, height + bottom), (-slides[1].padding, width + right)
+        for slide, outputs, (start, stop) in zip(slides, sizes, counted, strict=True):
+            # ONNX's own tests count taps beyond the padding here, and ONNX Runtime does not.
+            may_overhang = dims.at_most(slide.span(outputs), stop - start) != 1
+            if slide.dilation > 1 and attribute(node, "ceil_mode") and may_overhang:
+                raise UnsupportedFormError("dilations, count_include_pad and ceil_mode together")
     lowering.launch(average_pool(lowering.target, source, slides, counted, epilogue))
 
 

@@ -1,4 +1,4 @@
-"""Operators that read an image between its pixels: RoiAlign and GridSample."""
+"""Operators that read an image at computed coordinates."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ import onnx_ir as ir
 from compiler.dims import estimate
 from compiler.kernels.cpu.grid_sample import PADDINGS, TAPS, Interpolation, grid_sample
 from compiler.kernels.cpu.roi_align import Pooling, roi_align
+from compiler.kernels.cpu.roi_pool import max_roi_pool
 from compiler.kernels.epilogue import Epilogue
 from compiler.lowering.context import Lowering
 from compiler.lowering.nodes import UnsupportedFormError, attribute
 from compiler.lowering.operators.checks import require_indices
 from compiler.lowering.operators.registry import lowers
+from compiler.shapes import DOMAIN
 from compiler.views import View
 
 # Fewer channels than this are read where they lie, at any stride.
@@ -39,6 +41,20 @@ def lower_roi_align(lowering: Lowering, node: ir.Node) -> None:
     lowering.launch(roi_align(lowering.target, source, boxes, images, pooling, epilogue))
 
 
+@lowers("MaxRoiPool", takes_epilogue=True)
+def lower_max_roi_pool(lowering: Lowering, node: ir.Node) -> None:
+    source, regions = map(lowering.view, node.inputs)
+    if (source.rank, regions.rank) != (4, 2):
+        raise UnsupportedFormError("inputs whose ranks are not 4 and 2")
+    source, epilogue = _channels_last(lowering, source)
+    regions = lowering.match(regions, (epilogue.output.shape[0], 5))
+    require_indices(
+        lowering, regions.transpose([0]), source.shape[0], "batch index", negative=False
+    )
+    scale = attribute(node, "spatial_scale", 1.0)
+    lowering.launch(max_roi_pool(lowering.target, source, regions, scale, epilogue))
+
+
 @lowers("GridSample", takes_epilogue=True)
 def lower_grid_sample(lowering: Lowering, node: ir.Node) -> None:
     source, grid = map(lowering.view, node.inputs)
@@ -57,7 +73,16 @@ def lower_grid_sample(lowering: Lowering, node: ir.Node) -> None:
     lowering.launch(grid_sample(lowering.target, source, grid, how, epilogue))
 
 
-def with_dense_channels(lowering: Lowering, image: View) -> View:
+@lowers(f"{DOMAIN}.SamplePixels", takes_epilogue=True)
+def lower_sample_pixels(lowering: Lowering, node: ir.Node) -> None:
+    """DeformConv's GridSample: a point is a row and a column, counted in pixels."""
+    source, grid = map(lowering.view, node.inputs)
+    source, epilogue = _channels_last(lowering, source)
+    how = Interpolation(normalized=False)
+    lowering.launch(grid_sample(lowering.target, source, grid, how, epilogue))
+
+
+def _with_dense_channels(lowering: Lowering, image: View) -> View:
     """A channels-last view whose channels can be read as vectors."""
     if image.strides[-1] == 1 or estimate(image.shape[-1]) < _CHANNELS_WORTH_A_COPY:
         return image
@@ -71,7 +96,7 @@ def _channels_last(lowering: Lowering, source: View) -> tuple[View, Epilogue]:
         raise UnsupportedFormError(f"an image of {source.dtype}")
     order = (0, *range(2, source.rank), 1)
     epilogue = lowering.epilogue(order).map(lambda view: view.transpose(order))
-    return with_dense_channels(lowering, source.transpose(order)), epilogue
+    return _with_dense_channels(lowering, source.transpose(order)), epilogue
 
 
 def _choice(node: ir.Node, name: str, default: str, choices: Collection[str]) -> str:

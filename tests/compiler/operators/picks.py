@@ -188,4 +188,4 @@ def run_time_sizes(g):
 
 
 CASES = [gather_elements, gather_nd, scatter_elements, scatter_nd, top_k, series]
-CASES += [roi_align, grid_sample, pool_indices]
+CASES += [roi_align, grid_sample, pool_indices, nonzero, unique, suppression, run_time_sizes]

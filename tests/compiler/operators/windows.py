@@ -89,7 +89,10 @@ def _pool(g, op_type, **attributes):
     if all(k >= s for k, s in zip(window["kernel_shape"], window["strides"])):
         _maybe_auto_pad(g, window)
     x = g.input(pick(g, 1, 2), pick(g, *CHANNELS), *sizes)
-    return g.op(op_type, x, ceil_mode=pick(g, 0, 1), **window, **attributes)
+    ceil_mode = pick(g, 0, 1)
+    if attributes.get("count_include_pad") and max(window["dilations"]) > 1:
+        ceil_mode = 0  # The three together are refused.
+    return g.op(op_type, x, ceil_mode=ceil_mode, **window, **attributes)
 
 
 def max_pool(g):

@@ -85,10 +85,10 @@ def test_a_huge_expansion_is_not_stored():
     assert max(value.const_value.size for value in graph.initializers.values()) == 1000
 
 
-def test_a_huge_expansion_is_stored_where_only_a_constant_will_do():
+def test_a_huge_expansion_is_stored_where_it_ends_up_as_weights():
     g = Graph()
     ones = g.ConstantOfShape([600, 600], value=numpy_helper.from_array(np.float32([1])))
-    g.output(g.MatMul(g.input(1, 600), g.Trilu(ones)))
+    g.output(g.MatMul(g.input(1, 600), g.Transpose(ones)))
     assert operators(simplified(g)) == ["MatMul"]
 
 

@@ -3,7 +3,14 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.compiler.passes.checks import constants, only, operators, settings, simplified
+from tests.compiler.passes.checks import (
+    constants,
+    only,
+    operators,
+    settings,
+    simplified,
+    simplify_only,
+)
 from tests.support.graphs import Graph
 
 
@@ -41,10 +48,10 @@ def test_pools_that_round_up_have_onnx_runtimes_shapes(opset):
     assert set(operators(simplified(g))) == {"Identity"}
 
 
-def test_a_dilated_pool_pads_as_onnx_runtime_does():
+def test_a_dilated_pool_keeps_its_size_under_same_padding():
     g = Graph()
     g.output(g.MaxPool(g.input(1, 1, 8), kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER"))
-    assert settings(only(simplified(g), "MaxPool"))["pads"] == [1, 1]
+    assert settings(only(simplify_only(g), "MaxPool"))["pads"] == [2, 2]
 
 
 def test_resized_sizes_round_as_in_onnx_runtime():

@@ -12,9 +12,12 @@ from tests.compiler.passes.checks import operators, simplified, simplified_model
 from tests.support.graphs import Graph
 
 CLASSIC_NETWORKS = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
+# Once simplified, these have operators of our own, or types that ONNX Runtime has no kernel for.
+ONLY_RUN_COMPILED = """nonzero unique suppression run_time_sizes triangles one_hot center_crop_pad
+    affine_grid max_unpool col2im deform_conv integer_convolution""".split()
 
 
-@pytest.mark.parametrize("kind", CASES)
+@pytest.mark.parametrize("kind", [kind for kind in CASES if kind not in ONLY_RUN_COMPILED])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2, 3))])
 def test_random_graphs_reach_the_core_and_keep_their_answers(kind, seed):
     simplified(random_graph(kind, seed, results=25))
@@ -23,6 +26,7 @@ def test_random_graphs_reach_the_core_and_keep_their_answers(kind, seed):
 def test_random_graphs_cover_every_operator_that_is_promised():
     drawn = {node.op_type for kind in CASES for node in random_graph(kind, 0, 60).nodes}
     tested_by_name = {"Upsample", "ConstantOfShape", "CumProd"}
+    tested_by_name |= {"Expm1", "Log1p", "GeGLU", "SwiGLU"}  # in ONNX's node tests
     dynamic = {"If", "Loop", "Compress", "NonMaxSuppression", "NonZero", "Range", "Unique"}
     dynamic |= {name for name in REWRITTEN if name.startswith(("Scan", "Opt")) or "Seq" in name}
     assert (CORE | REWRITTEN) - drawn <= tested_by_name | dynamic

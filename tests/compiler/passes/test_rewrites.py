@@ -45,9 +45,6 @@ def test_an_operator_becomes_few_core_ones(name):
 
 KEPT = {
     "Dropout": lambda g, x: g.Dropout(x, 0.5, True),
-    "Einsum": lambda g, x: g.Einsum(x, equation="abcc->ab"),
-    "QuantizeLinear": lambda g, x: g.QuantizeLinear(x, g.weights(1, 2, 5, 5), block_size=2),
-    "Attention": lambda g, x: g.Attention(x, x, x, g.input(5, 5, dtype=bool)),
     "BatchNormalization": lambda g, x: g.BatchNormalization(
         x, *(g.weights(4) for _ in range(4)), training_mode=1, outputs=3
     )[0],

@@ -1,0 +1,64 @@
+"""MaxRoiPool."""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from compiler.kernels.builder import Kernel, KernelBuilder
+from compiler.kernels.cpu.coordinates import to_index
+from compiler.kernels.epilogue import Epilogue, Writer
+from compiler.kernels.expressions import (
+    Expr,
+    Index,
+    at_least,
+    cast,
+    clamp,
+    constant,
+    lowest,
+    maximum,
+    select,
+)
+from compiler.targets import Target
+from compiler.views import View
+
+
+def max_roi_pool(
+    target: Target, source: View, regions: View, scale: float, epilogue: Epilogue
+) -> Kernel:
+    """Source and result are channels-last. A region is its image, then x1, y1, x2 and y2."""
+    kernel = KernelBuilder("max_roi_pool", target)
+    data, numbers, writer = kernel.bind(source), kernel.bind(regions), Writer(kernel, epilogue)
+    count, rows, columns, channels = writer.output.shape
+    dtype = source.dtype
+
+    def whole_pixel(coordinate: Expr) -> Expr:
+        """Halves round away from zero."""
+        at = kernel.let(coordinate * constant(scale, dtype))
+        whole = kernel.let(tirx.trunc(at))
+        return to_index(kernel, whole + tirx.trunc((at - whole) * 2.0))
+
+    def side(low: Expr, high: Expr, number: Index, bins: Index, size: Index) -> tuple[Expr, Expr]:
+        """The first pixel of a bin, and how many it has."""
+        length = kernel.let(cast(maximum(high - low + 1, 1), dtype) / cast(bins, dtype))
+        start = to_index(kernel, tirx.floor(cast(number, dtype) * length))
+        stop = to_index(kernel, tirx.ceil(cast(number + 1, dtype) * length))
+        first = kernel.let(clamp(low + start, 0, size))
+        return first, kernel.let(clamp(low + stop, 0, size) - first)
+
+    with kernel.parallel([count, rows], epilogue.output.size * 4) as (region, row):
+        image = to_index(kernel, numbers.load([region, 0]))
+        left, top, right, bottom = (whole_pixel(numbers.load([region, at])) for at in range(1, 5))
+        first_row, height = side(top, bottom, row, rows, data.shape[1])
+        with kernel.loop(columns) as column:
+            first_column, width = side(left, right, column, columns, data.shape[2])
+
+            def pool(channel: Index, lanes: int) -> None:
+                floor = constant(lowest(dtype), dtype, lanes)
+                best = kernel.register(select(height * width > 0, floor, 0.0))
+                with kernel.loop(height, first_row) as y, kernel.loop(width, first_column) as x:
+                    value = kernel.let(data.load([image, y, x, channel], lanes))
+                    best.set(at_least(best.get(), value))
+                writer.write([region, row, column, channel], best.get(), lanes)
+
+            kernel.for_vectors(channels, channels, kernel.lanes(dtype), pool)
+    return kernel.finish()

@@ -1,0 +1,50 @@
+"""Express LpPool and MeanVarianceNormalization through means."""
+
+import onnx_ir as ir
+
+from compiler import dims
+from compiler.passes.editing import Builder, Rule
+from compiler.passes.geometry import window_of
+from compiler.passes.values import attribute, dtype_of, operand, rank_of, shape_of
+
+
+def _at_least_single(build: Builder, value: ir.Value) -> ir.Value:
+    """These rules add constants, which 16 bits would round."""
+    is_double = value.dtype == ir.DataType.DOUBLE
+    return value if is_double else build.cast(value, ir.DataType.FLOAT)
+
+
+def _lp_pool(build: Builder, node: ir.Node) -> ir.Value:
+    source, window = _at_least_single(build, operand(node, 0)), window_of(node)
+    power, sizes = attribute(node, "p", 2), shape_of(source)[2:]
+    # With all padding in place, even that of `ceil_mode`, every window has the same divisor.
+    before, after = window.pads[: len(sizes)], []
+    for axis, size in enumerate(sizes):
+        last = (window.output[axis] - 1) * window.strides[axis]
+        reach = (window.kernel[axis] - 1) * window.dilations[axis] + 1
+        after.append(last + reach - size - before[axis])
+    powers = build.op("Pow", build.op("Abs", source), power)
+    mean = build.op(
+        "AveragePool",
+        build.op("Pad", powers, [0, 0, *before, 0, 0, *after]),
+        kernel_shape=window.kernel,
+        strides=window.strides,
+        dilations=window.dilations,
+    )
+    norm = build.op("Pow", build.op("Mul", mean, dims.product(window.kernel)), 1 / power)
+    return build.cast(norm, dtype_of(operand(node, 0)))
+
+
+def _mean_variance_normalization(build: Builder, node: ir.Node) -> ir.Value:
+    source = _at_least_single(build, operand(node, 0))
+    axes = list(attribute(node, "axes", (0, 2, 3)) or range(rank_of(source)))
+    centred = build.op("Sub", source, build.op("ReduceMean", source, axes))
+    deviation = build.op("Sqrt", build.op("ReduceMean", build.op("Mul", centred, centred), axes))
+    divisor = build.op("Add", deviation, attribute(node, "epsilon", 1e-9))
+    return build.cast(build.op("Div", centred, divisor), dtype_of(operand(node, 0)))
+
+
+RULES: dict[str, Rule] = {
+    "LpPool": _lp_pool,
+    "MeanVarianceNormalization": _mean_variance_normalization,
+}

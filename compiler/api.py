@@ -27,6 +27,7 @@ def compile_model(
     images: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     verify: bool = True,
     *,
+    inputs: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     progress: Callable[[str], None] | None = print_progress,
 ) -> Path:
     """Compile an ONNX model (a path, bytes or a ``ModelProto``) into a package at ``output``.
@@ -35,7 +36,18 @@ def compile_model(
     None silences it. On any error, whatever was at ``output`` stays as it was.
     """
     options = Options.checked(
-        source, output, target, recipe, labels, shapes, outputs, executor, precision, images, verify
+        source,
+        output,
+        target,
+        recipe,
+        labels,
+        shapes,
+        outputs,
+        executor,
+        precision,
+        images,
+        verify,
+        inputs,
     )
     report = Progress(progress)
     report.announce("Loading the compiler")

@@ -45,6 +45,7 @@ def add_compile_command(commands: Any) -> None:
     add("--executor", default="auto", metavar="|".join(EXECUTORS))
     add("--precision", default="fp32", metavar="|".join(PRECISIONS))
     add("--images", metavar="DIR", help="pictures to verify on")
+    add("--inputs", metavar="FILE.npz", help="tensors to verify on, by input name")
     add("--no-verify", action="store_true", help="skip the comparison with ONNX Runtime")
     add("--quiet", action="store_true", help="print errors only")
     add("--traceback", action="store_true", help="print an error's whole trace, for a report")
@@ -72,6 +73,7 @@ def _compile(arguments: argparse.Namespace) -> int:
             executor=arguments.executor,
             precision=arguments.precision,
             images=arguments.images,
+            inputs=arguments.inputs,
             verify=not arguments.no_verify,
             progress=None if arguments.quiet else print_progress,
         )

@@ -31,6 +31,7 @@ class Options:
     executor: str
     images: list[Path]
     verify: bool
+    inputs: Any
 
     @staticmethod
     def checked(
@@ -45,6 +46,7 @@ class Options:
         precision: str,
         images: Any,
         verify: bool,
+        inputs: Any,
     ) -> Options:
         _check_choice("executor", executor, EXECUTORS)
         _check_choice("precision", precision, PRECISIONS)
@@ -64,6 +66,7 @@ class Options:
             executor=executor,
             images=[] if images is None else _pictures(images),
             verify=bool(verify),
+            inputs=inputs,
         )
 
 

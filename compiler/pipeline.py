@@ -13,6 +13,8 @@ from compiler.progress import Progress
 from compiler.recipes import choose_recipe
 from compiler.targets import Target, host_target
 from compiler.verification import Verdict, verify
+from compiler.verification.given_inputs import read_given_inputs
+from sdk.executor import Tensors
 from sdk.manifest import Verification
 from sdk.package import BuiltVariant, write_package
 from sdk.recipe import Recipe
@@ -36,6 +38,7 @@ def run_pipeline(options: Options, progress: Progress) -> None:
             programs[target] = lower_graph(graph, target)
     executor = choose_executor(options.executor, graph, programs[target], progress.say)
     inputs, outputs = tensor_specs(graph.inputs), tensor_specs(graph.outputs)
+    given = None if options.inputs is None else read_given_inputs(options.inputs, inputs)
 
     with progress.stage("Choosing a recipe"):
         recipe, labels = choose_recipe(
@@ -53,7 +56,9 @@ def run_pipeline(options: Options, progress: Progress) -> None:
         with progress.stage(f"Generating code for {target.name}"):
             builds[target] = build(graph, programs.pop(target), target, executor, recipe)
 
-    verdicts = _verify_builds(options, source, recipe, builds, progress) if options.verify else {}
+    verdicts = (
+        _verify_builds(options, source, recipe, given, builds, progress) if options.verify else {}
+    )
 
     with progress.stage("Writing the package"):
         # The answer that `check` replays is that of the variant this machine would load.
@@ -84,13 +89,16 @@ def _verify_builds(
     options: Options,
     source: Source,
     recipe: Recipe | None,
+    given: Tensors | None,
     builds: dict[Target, Build],
     progress: Progress,
 ) -> dict[Target, Verdict]:
     verdicts = {}
     for target in filter(Target.runs_here, builds):
         with progress.stage(f"Verifying {target.name} against ONNX Runtime"):
-            verdicts[target] = verify(source, builds[target], recipe, options.images, progress.say)
+            verdicts[target] = verify(
+                source, builds[target], recipe, options.images, given, progress.say
+            )
     for target in builds.keys() - verdicts.keys():
         progress.say(f"{target.name} does not run here: run `sightpack check` on its machine.")
     return verdicts

@@ -2,7 +2,9 @@
 
 import os
 import re
+import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +33,10 @@ class OnnxReference:
         self._path = path
         self._request: object = None
         self._session: Any = None
+        self.last_refusal = ""
 
     def run(
-        self, feeds: _Tensors, names: Sequence[str], forced: _Tensors
+        self, feeds: _Tensors, names: Sequence[str], forced: _Tensors, patience: float | None = None
     ) -> dict[str, NDArray[Any]]:
         wanted = tuple(dict.fromkeys(names))
         if not wanted:
@@ -45,11 +48,13 @@ class OnnxReference:
                 self._request, self._session = request, self._open(wanted, forced)
             feeds = {**feeds, **{name + _FORCED: array for name, array in forced.items()}}
             needed = {item.name: feeds[item.name] for item in self._session.get_inputs()}
-            return dict(zip(wanted, self._session.run(wanted, needed), strict=True))
+            with _ending_after(patience) as options:
+                return dict(zip(wanted, self._session.run(wanted, needed, options), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no other base
+            self.last_refusal = printable(str(error).strip())
             raise CompileError(
                 "ONNX Runtime, the reference for verification, cannot run the source model: "
-                f"{printable(str(error).strip())}. Fix the model, or pass --no-verify to compile "
+                f"{self.last_refusal}. Fix the model, or pass --no-verify to compile "
                 "it unchecked."
             ) from error
 
@@ -110,6 +115,20 @@ class OnnxReference:
         }
 
 
+@contextmanager
+def _ending_after(seconds: float | None) -> Iterator[Any]:
+    import onnxruntime
+
+    options = onnxruntime.RunOptions()
+    timer = threading.Timer(seconds or 0, setattr, (options, "terminate", True))
+    if seconds is not None:
+        timer.start()
+    try:
+        yield options
+    finally:
+        timer.cancel()
+
+
 def _lower_versions(proto: onnx.ModelProto, complaint: str) -> bool:
     """Exporters stamp their newest versions on models that use nothing new; retry with older.
 
@@ -167,7 +186,10 @@ def _extract(data: bytes, names: Sequence[str], forced: _Tensors) -> onnx.ModelP
     fed = needed - {tensor.name for tensor in graph.initializer}
     for index in reversed(range(len(graph.input))):
         if graph.input[index].name in fed:
-            graph.input[index].type.tensor_type.ClearField("shape")
+            # The rank stays: without it, ONNX Runtime infers wrong sizes for some Resizes.
+            for dimension in graph.input[index].type.tensor_type.shape.dim:
+                if dimension.dim_value <= 0:
+                    dimension.Clear()
         else:
             del graph.input[index]
     del graph.output[:]

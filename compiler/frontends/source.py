@@ -39,14 +39,19 @@ class Source:
         feeds: Mapping[str, NDArray[Any]],
         names: Sequence[str] | None = None,
         forced: Mapping[str, NDArray[Any]] | None = None,
+        patience: float | None = None,
     ) -> dict[str, NDArray[Any]]:
         """These tensors, by default the outputs, as the unchanged source computes them.
 
         Nodes that read a tensor in `forced` read the given array instead. Asking for that tensor
-        still returns what its own node computes.
+        still returns what its own node computes. After `patience` seconds, the run fails.
         """
         wanted = self._output_names if names is None else names
-        return self._reference.run(feeds, wanted, forced or {})
+        return self._reference.run(feeds, wanted, forced or {}, patience)
+
+    def last_refusal(self) -> str:
+        """The source framework's own words for the latest input that it could not run."""
+        return self._reference.last_refusal
 
 
 def load_source(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,8 @@ _GENERATED = 2
 _OWN_SIZE = (416, 416)
 # Heights and widths to try after the default: uneven ones, then multiples of 32 and of 64.
 _OTHER_SIZES = ((171, 229), (160, 224), (320, 192), (192, 192))
+# And one more for each megabyte of weights.
+_LOOP_SECONDS = 4.0
 _HINTING_NODES, _MOST_HINTS = 50, 12
 
 
@@ -80,11 +83,12 @@ def _is_open(spec: TensorSpec) -> bool:
 
 def _tensor_samples(inputs: Sequence[TensorSpec], source: Source | None) -> Iterator[Tensors]:
     clues = _size_clues(source.model.graph, inputs) if source else SizeClues()
-    if source is None or not any(map(may_hold_settings, inputs)):
+    patience = _patience(source.model.graph) if source else None
+    if source is None or not (patience or any(map(may_hold_settings, inputs))):
         for seed in range(_GENERATED):
             yield make_inputs(inputs, size_guesses(inputs, clues, seed == 0)[0], seed)
         return
-    run = source.run_reference
+    run = partial(source.run_reference, patience=patience)
     first = find_valid_inputs(inputs, size_guesses(inputs, clues, True), 0, run)
     if first is None:
         return
@@ -94,6 +98,14 @@ def _tensor_samples(inputs: Sequence[TensorSpec], source: Source | None) -> Iter
     second = find_valid_inputs(inputs, others, 1, run) or find_valid_inputs(inputs, [sizes], 1, run)
     if second is not None:
         yield second[1]
+
+
+def _patience(graph: ir.Graph) -> float | None:
+    """A loop that waits for its data to converge may never end on made-up data."""
+    if not any(node.op_type == "Loop" for node in graph.all_nodes()):
+        return None
+    weights = (value.const_value for value in graph.initializers.values())
+    return _LOOP_SECONDS + sum(tensor.nbytes for tensor in filter(None, weights)) / 1e6
 
 
 def _size_clues(graph: ir.Graph, inputs: Sequence[TensorSpec]) -> SizeClues:

@@ -159,6 +159,7 @@ def _settings(spec: TensorSpec, shapes: Mapping[str, Shape], seed: int) -> list[
         for size in dict.fromkeys(shape):  # Split's lengths
             settings.append([size // count] * (count - 1) + [size - size // count * (count - 1)])
         settings.append([*[1] * count, *shape][-count:])
+        settings += [[size] for size in dict.fromkeys(shape)]
     return settings
 
 

@@ -41,6 +41,7 @@ def verify(
     built: Build,
     recipe: Recipe | None,
     pictures: Sequence[Path],
+    given: Tensors | None,
     say: Callable[[str], None],
 ) -> Verdict:
     """Raises VerificationError unless the build agrees with the source on every sample."""
@@ -52,10 +53,17 @@ def verify(
             error, expected = comparison.check(name, feeds, executor)
             errors.append(error)
             references = references or [Reference(feeds, expected, comparison.tolerance)]
+        if given is not None:
+            error, expected = comparison.check("the given inputs", given, executor)
+            errors.append(error)
+            if not references:
+                say("No generated input runs, so the given ones go into the package for `check`.")
+                references = [Reference(given, expected, comparison.tolerance)]
     if not errors:
         raise CompileError(
             "ONNX Runtime refused every input that was generated for this model, so it cannot be "
-            "verified. Fix its input sizes with --shape, or pass --no-verify."
+            "verified. Give valid tensors with --inputs FILE.npz, or pass --no-verify. "
+            f"Its last answer: {source.last_refusal()}"
         )
     if comparison.met_ties:
         say("Rounding tips some near-ties the other way, so the graph was compared in pieces.")

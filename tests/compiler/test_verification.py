@@ -4,12 +4,14 @@ import zipfile
 
 import numpy as np
 import pytest
+from onnx import helper
 from PIL import Image
 
-from compiler import VerificationError, compile_model
+from compiler import CompileError, VerificationError, compile_model
 from compiler.kernels.expressions import select
 from compiler.lowering.formulas import FORMULAS
 from sdk import SightpackError, load_model
+from sdk.package import Package
 from tests.support.graphs import Graph
 
 
@@ -181,3 +183,59 @@ def test_a_damaged_picture_is_named(build, photos, tmp_path):
 def test_pictures_that_cannot_be_used_are_not_ignored_silently(build, photos, tmp_path):
     assert "--images is not used" in build(chain(), recipe="raw", images=photos)
     load_model(tmp_path / "m.sight").close()
+
+
+def particular_model():
+    """It runs only where its second input is 7 by 11."""
+    g = Graph()
+    g.output(
+        g.Add(
+            g.Reshape(g.input(77, name="x"), g.feed(np.int64([7, 11]), "shape")), g.weights(7, 11)
+        )
+    )
+    return g
+
+
+def test_given_inputs_verify_a_model_that_refuses_generated_ones(tmp_path):
+    g, package = particular_model(), tmp_path / "m.sight"
+    with pytest.raises(CompileError, match=r"refused every input.*--inputs"):
+        compile_model(g.model(), package, progress=None)
+    np.savez(tmp_path / "in.npz", **g.feeds)
+    compile_model(g.model(), package, inputs=tmp_path / "in.npz", progress=None)
+    with Package(package) as opened:
+        assert opened.read_reference().inputs["shape"].tolist() == [7, 11]
+
+
+@pytest.mark.parametrize(
+    ("given", "complaint"),
+    [
+        ({"x": np.zeros(77, "f4")}, "Missing input: 'shape'"),
+        (__file__, "not an .npz"),
+        ("no.npz", "cannot read"),
+    ],
+)
+def test_given_inputs_must_fit(tmp_path, given, complaint):
+    with pytest.raises(CompileError, match=complaint):
+        compile_model(particular_model().model(), tmp_path / "m.sight", inputs=given, progress=None)
+
+
+def test_a_loop_that_never_ends_on_a_generated_input_does_not_hang_the_compile(tmp_path):
+    nodes = [
+        helper.make_node("Add", ["before", "before"], ["after"]),
+        helper.make_node("ReduceMin", ["after"], ["least"], keepdims=0),
+        helper.make_node("Less", ["least", "c0"], ["again"]),
+    ]
+    described = [
+        ("turn", 7, []),
+        ("going", 9, []),
+        ("before", 1, [20]),
+        ("again", 9, []),
+        ("after", 1, [20]),
+    ]
+    values = [helper.make_tensor_value_info(*each) for each in described]
+    g = Graph()
+    g.constant(100.0)
+    body = helper.make_graph(nodes, "doubling", values[:3], values[3:])
+    g.output(g.Loop(None, np.bool_(True), g.input(20, low=1), body=body))
+    with load_model(compile_model(g.model(), tmp_path / "m.sight", progress=None)) as model:
+        assert 100 <= next(iter(model.run(g.feeds).values())).min() < 200

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -74,8 +76,8 @@ def _resized_axes(
     lowering: Lowering, node: ir.Node, sampling: Sampling, before: Shape, after: Shape
 ) -> dict[int, AxisScale]:
     rank = len(before)
-    scales = _numbers(lowering, node, 2, rank) or _scales_of_policy(node, before)
-    region: list[Number] = [0.0] * rank + [1.0] * rank
+    scales: Sequence[Number] = _numbers(lowering, node, 2, rank) or _scales_of_policy(node, before)
+    region: Sequence[Number] = (0.0,) * rank + (1.0,) * rank
     ignored = 0
     if sampling.coordinate_transformation_mode == "tf_crop_and_resize":
         region = _numbers(lowering, node, 1, 2 * rank) or region

@@ -149,9 +149,11 @@ def _is_batch(dims: _Dims, axis: int) -> bool:
 
 def _fixed_dims(value: ir.Value) -> _Dims | None:
     # Exporters spell an open dimension as a name, as nothing, as -1 and as 0.
+    # But a list of 0 numbers is what it says: no axes, or no region.
     if value.shape is None:
         return None
-    return [dim if isinstance(dim, int) and dim > 0 else None for dim in value.shape]
+    lowest = 0 if len(value.shape) == 1 else 1
+    return [dim if isinstance(dim, int) and dim >= lowest else None for dim in value.shape]
 
 
 def _declared(value: ir.Value) -> str:

@@ -10,6 +10,7 @@ from compiler.passes.editing import Builder, Rule, apply_rules
 from compiler.passes.reading import read
 from compiler.passes.spans import Span
 from compiler.passes.values import (
+    REFUSAL,
     attribute,
     axis_of,
     constant,
@@ -31,6 +32,7 @@ def _reshape(build: Builder, node: ir.Node) -> ir.Value:
 def _dropout(build: Builder, node: ir.Node) -> list[ir.Value] | None:
     training = optional_operand(node, 2)
     if training is not None and integers(training) != [0]:
+        node.meta[REFUSAL] = "training mode"
         return None
     source = operand(node, 0)
     if len(node.outputs) == 1:

@@ -1,11 +1,12 @@
-"""Express LpPool and MeanVarianceNormalization through means."""
+"""Express LpPool, MeanVarianceNormalization and scattered means through plain sums and means."""
 
+import numpy as np
 import onnx_ir as ir
 
 from compiler import dims
 from compiler.passes.editing import Builder, Rule
 from compiler.passes.geometry import window_of
-from compiler.passes.values import attribute, dtype_of, operand, rank_of, shape_of
+from compiler.passes.values import attribute, attributes, dtype_of, operand, rank_of, shape_of
 
 
 def _at_least_single(build: Builder, value: ir.Value) -> ir.Value:
@@ -44,7 +45,24 @@ def _mean_variance_normalization(build: Builder, node: ir.Node) -> ir.Value:
     return build.cast(build.op("Div", centred, divisor), dtype_of(operand(node, 0)))
 
 
+def _scattered_mean(build: Builder, node: ir.Node) -> ir.Value | None:
+    if attribute(node, "reduction") != "mean":
+        return None
+    data, indices, updates = (operand(node, index) for index in range(3))
+    is_float = dtype_of(data).is_floating_point()
+    wide = ir.DataType.DOUBLE if is_float else ir.DataType.INT64
+    adding = attributes(node) | {"reduction": "add"}
+    terms = [build.cast(value, wide) for value in (data, updates)]
+    ones = [build.expand(np.ones((), wide.numpy()), shape_of(value)) for value in terms]
+    total, count = (build.op(node.op_type, a, indices, b, **adding) for a, b in (terms, ones))
+    if not is_float:  # The quotient rounds down.
+        total = build.op("Sub", total, build.op("Mod", total, count))
+    return build.cast(build.op("Div", total, count), dtype_of(data))
+
+
 RULES: dict[str, Rule] = {
+    "ScatterElements": _scattered_mean,
+    "ScatterND": _scattered_mean,
     "LpPool": _lp_pool,
     "MeanVarianceNormalization": _mean_variance_normalization,
 }

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from compiler import dims
+from compiler.kernels.builder import KernelBuilder
 from compiler.kernels.cpu.reduction import index_of_extreme, reduction, softmax
+from compiler.kernels.epilogue import Epilogue
+from compiler.kernels.expressions import Expr, cast
 from compiler.lowering.context import Lowering
 from compiler.lowering.nodes import attribute, constant_list
 from compiler.lowering.operators.registry import lowers
@@ -30,6 +34,8 @@ def lower_reduce(lowering: Lowering, node: ir.Node) -> None:
         axes = list(range(source.rank))
     order, with_reduced_axes = _result_layout(node, source, axes)
     epilogue = lowering.epilogue(order).map(with_reduced_axes)
+    if source.dtype == "bool":
+        source, epilogue = replace(source, dtype="uint8"), _from_bytes(epilogue)
     lowering.launch(reduction(lowering.target, _KINDS[node.op_type], source, axes, epilogue))
 
 
@@ -52,6 +58,15 @@ def lower_softmax(lowering: Lowering, node: ir.Node) -> None:
     output = lowering.result(node.outputs[0], source.order)
     axis = attribute(node, "axis", -1) % source.rank
     lowering.launch(softmax(lowering.target, source, axis, output))
+
+
+def _from_bytes(epilogue: Epilogue) -> Epilogue:
+    """TVM cannot order bools, so they are reduced as the bytes that hold them."""
+
+    def formula(kernel: KernelBuilder, result: Expr, operands: Sequence[Expr], lanes: int) -> Expr:
+        return epilogue.formula(kernel, cast(result, "bool"), operands, lanes)
+
+    return replace(epilogue, formula=formula)
 
 
 def _result_layout(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.compiler.operators.draws import any_shape, broadcastable, pick
+from tests.compiler.operators.draws import any_shape, broadcastable, pick, some_axes
 
 
 def rare_functions(g):
@@ -28,4 +28,11 @@ def bits(g):
     ]
 
 
-CASES = [rare_functions, bits]
+def any_and_all(g):
+    shape = any_shape(g)
+    rare = g.Greater(g.input(*shape), 1.8)
+    axes = some_axes(g, shape)
+    return [g.Not(g.ReduceMax(rare, axes)), g.ReduceMin(g.Not(rare), axes, keepdims=0)]
+
+
+CASES = [rare_functions, bits, any_and_all]

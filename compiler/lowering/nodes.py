@@ -8,6 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from compiler.dims import Dim, Shape, canonical
+from compiler.passes.values import SUFFIX
 from compiler.shapes import DOMAIN, known_shape, sizes_of
 from sdk.text import printable
 
@@ -80,7 +81,8 @@ def kind_of(node: ir.Node) -> str:
 
 
 def name_of(node: ir.Node) -> str:
-    return printable(node.name or next((value.name for value in node.outputs), None) or "")
+    name = node.name or next((value.name for value in node.outputs), None) or ""
+    return printable(SUFFIX.sub("", name))
 
 
 def describe_node(node: ir.Node) -> str:

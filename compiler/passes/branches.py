@@ -36,6 +36,8 @@ Branch = Callable[[Builder], list[ir.Value]]
 EITHER, DEPTH = "either", "depth"
 # The key in a condition's `meta` of the branch that some node could only take.
 _TAKEN = "taken"
+# The key there of the branch to assume if nothing else decides.
+LIKELY = "likely"
 
 
 def build_if(
@@ -152,15 +154,16 @@ def either_of(value: ir.Value | None) -> ir.Node | None:
 
 
 def settle(build: Builder, value: ir.Value, rank: int | None = None) -> ir.Value:
-    """The value with one rank: the one needed before, else `rank`, else the lower one."""
+    """The value with one rank: the one needed before, else `rank`, else the likely or lower one."""
     node = either_of(value)
     if node is None:
         return value
     condition, *choices = operands(node)
     ranks = [rank_of(choice) for choice in choices]
-    side = condition.meta.get(_TAKEN, ranks.index(rank if rank in ranks else min(ranks)))
+    likely = condition.meta.get(LIKELY, ranks.index(min(ranks)))
+    side = condition.meta.get(_TAKEN, ranks.index(rank) if rank in ranks else likely)
     problem = (
-        f"was compiled for a tensor of {ranks[side]} dimensions, and for these sizes an If gives "
+        f"was compiled for a tensor of {ranks[side]} dimensions, and these sizes give "
         f"one of {ranks[1 - side]}. Pin the sizes with --shape"
     )
     _require_side(build, condition, side, problem)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from compiler import dims, shapes
 from compiler.dims import Dim
 from compiler.passes.evaluation import evaluate
+from compiler.passes.facts import facts_of
 from compiler.passes.inference import infer_outputs
 from compiler.passes.names import fresh_name, is_fresh
 from compiler.passes.nodes import remove, set_attributes
@@ -47,6 +48,7 @@ class Builder:
     def __init__(self, graph: ir.Graph, anchor: ir.Node) -> None:
         self.graph = graph
         self.anchor = anchor
+        self.facts = facts_of(graph)
 
     def constant(self, array: Array) -> ir.Value:
         name = fresh_name(self.graph, self.anchor.name)
@@ -76,7 +78,9 @@ class Builder:
                 f"{label} {problem.format(*shown)}. If you passed --shape, the model may have "
                 "been exported for one size only."
             )
-        if not dims.is_static(condition):
+        if not dims.is_static(condition) and not self.facts.implies(condition):
+            if self.anchor.graph is self.graph:
+                self.facts.learn(condition)
             message = f"{label.replace('{', '(').replace('}', ')')} {problem}."
             requirement = shapes.Requirement(condition, message, tuple(map(dims.canonical, values)))
             node = self.node("Require", domain=shapes.DOMAIN, outputs=0)

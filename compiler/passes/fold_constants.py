@@ -41,6 +41,9 @@ def fold_constants(model: ir.Model) -> None:
     graph = model.graph
     _gather_constants(graph)
     ranks = [value.meta.get(DECLARED_RANK) for value in graph.outputs]
+    # What these require of the inputs' sizes simplifies arithmetic that comes before them.
+    readers = (node for value in graph.inputs for node in value.consumers())
+    _fold_nodes(graph, [node for node in readers if kind(node) == "Conv" and node.graph is graph])
     _fold_graph(graph, graph)
     for value, rank in zip(list(graph.outputs), ranks, strict=True):
         if placeholder := either_of(value):

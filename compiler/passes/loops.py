@@ -10,7 +10,6 @@ from compiler.passes.branches import finish, type_outputs
 from compiler.passes.editing import Builder
 from compiler.passes.scopes import Scope, open_scope
 from compiler.passes.sequences import Form, assemble, carriers, form_of
-from compiler.passes.size_arithmetic import is_size
 from compiler.passes.values import (
     BINDS,
     OpenFormError,
@@ -141,7 +140,7 @@ def _count_turns(
     most = sizes_of(limit)
     if most is None or not all(value is None or integers(value) == [1] for value in conditions):
         return None
-    return most.item() if is_size(build, most.item()) else dims.maximum(most.item(), 0)
+    return most.item() if build.facts.is_size(most.item()) else dims.maximum(most.item(), 0)
 
 
 def _form_of_stack(turns: dims.Dim | None, row: Form) -> Form:

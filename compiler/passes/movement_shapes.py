@@ -13,7 +13,6 @@ from compiler.passes.axes import count_flags, flags_of, per_axis, read_axes, wit
 from compiler.passes.broadcasting import broadcast
 from compiler.passes.reading import as_dimensions, may_be_signed, read
 from compiler.passes.shape_rules import ShapeRule, Shapes
-from compiler.passes.size_arithmetic import is_size
 from compiler.passes.spans import SPANS, Span, span_between
 from compiler.passes.values import (
     attribute,
@@ -62,11 +61,11 @@ def _reshape(build: Builder, node: ir.Node) -> Shapes:
 def _is_minus_one(build: Builder, size: Dim) -> Dim:
     """Arithmetic on sizes that comes to -1 is a fault, and gets the error of a negative size."""
     is_chosen = dims.is_static(size) or may_be_signed(size) or size.has(dims.Select)
-    return dims.equal(size, -1) if is_chosen and not is_size(build, size) else 0
+    return dims.equal(size, -1) if is_chosen and not build.facts.is_size(size) else 0
 
 
 def _copy_if_zero(build: Builder, size: Dim, source: dims.Shape, axis: int) -> Dim:
-    is_zero = dims.equal(size, 0)
+    is_zero = 0 if build.facts.least(size) > 0 else dims.equal(size, 0)
     if axis >= len(source):
         build.require(1 - is_zero, f"is given a 0 for axis {axis}, which its input does not have")
         return size
@@ -130,12 +129,13 @@ def _unsqueeze(build: Builder, node: ir.Node) -> Shapes:
     return [as_dimensions(build, with_ones(shape, flags))]
 
 
-def _concat(_: Builder, node: ir.Node) -> Shapes:
+def _concat(build: Builder, node: ir.Node) -> Shapes:
     axis, shapes = axis_of(node, 0), [shape_of(part) for part in operands(node)]
+    # ONNX Runtime ignores an empty part's other sizes, so those of a part with rows come first.
     shapes = [shape for shape in shapes if shape[axis] != 0] or shapes
-    result = [
-        min(sizes, key=lambda size: not dims.is_static(size)) for sizes in zip(*shapes, strict=True)
-    ]
+    shapes.sort(key=lambda shape: build.facts.least(shape[axis]) < 1)
+    columns = zip(*shapes, strict=True)
+    result = [min(sizes, key=lambda size: not dims.is_static(size)) for sizes in columns]
     result[axis] = sum(shape[axis] for shape in shapes)
     return [result]
 
@@ -170,7 +170,7 @@ def _slice(build: Builder, node: ir.Node) -> Shapes:
         ends = [min(end, LARGEST_SIZE) if dims.is_static(end) else end for end in ends]
     lists = ((starts, 0), (ends, LARGEST_SIZE), (steps, 1))
     columns = (per_axis(axes, items, [default] * rank) for items, default in lists)
-    spans = [span_between(*bounds) for bounds in zip(shape, *columns, strict=True)]
+    spans = [span_between(build.facts, *bounds) for bounds in zip(shape, *columns, strict=True)]
     lengths = [
         size if span.length == size else as_dimensions(build, [span.length])[0]
         for span, size in zip(spans, shape, strict=True)

@@ -19,7 +19,6 @@ from compiler.passes.size_arithmetic import (
     can_track,
     count_terms,
     data_operands,
-    is_size,
 )
 from compiler.passes.values import Array, OpenFormError, is_static, operand, shape_of, size_of
 from compiler.shapes import DOMAIN, LARGEST_SIZE, SIZES, sizes_of
@@ -114,7 +113,7 @@ def as_dimensions(build: Builder, sizes: Sequence[Dim]) -> list[Dim]:
     for size in sizes:
         if size in cuts:
             continue
-        if not is_size(build, size):
+        if not build.facts.is_size(size):
             build.require(dims.at_most(0, size), "is given the negative size {}", size)
         if may_be_signed(size) or count_terms(size) > _MOST_TERMS * 2:
             reader = _reader(build, build.sizes([size]))

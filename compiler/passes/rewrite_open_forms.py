@@ -11,6 +11,7 @@ from compiler.passes import (
     rewrite_statistics,
 )
 from compiler.passes.axes import count_flags, flags_of, read_axes, without
+from compiler.passes.branches import LIKELY, build_if
 from compiler.passes.editing import Builder, Rule
 from compiler.passes.operators import COMPOSITE_REDUCTIONS, REDUCTIONS
 from compiler.passes.reading import as_dimensions
@@ -26,6 +27,7 @@ from compiler.passes.values import (
     shape_of,
     size_of,
 )
+from compiler.shapes import DECLARED_RANK
 
 
 def _reduction(build: Builder, node: ir.Node) -> ir.Value | None:
@@ -68,6 +70,26 @@ def _cumulative(build: Builder, node: ir.Node) -> ir.Value | None:
     return build.reshape(build.op(node.op_type, folded, build.sizes(1), **attributes(node)), shape)
 
 
+def _squeeze(build: Builder, node: ir.Node) -> list[ir.Value] | None:
+    """Without axes, one open dimension gives the result either of two ranks."""
+    source = operand(node, 0)
+    if optional_operand(node, 1) is not None or DECLARED_RANK in node.outputs[0].meta:
+        return None
+    longer = [size for size in shape_of(source) if size != 1]
+    shorter = [size for size in longer if dims.equal(size, 1) == 0]
+    if len(longer) != len(shorter) + 1:
+        return None
+    (size,) = set(longer) - set(shorter)
+    is_one = build.sizes(dims.equal(size, 1), ir.DataType.BOOL)
+    is_one.meta[LIKELY] = 1
+    return build_if(
+        build,
+        is_one,
+        lambda inner: [inner.reshape(source, shorter)],
+        lambda inner: [inner.reshape(source, longer)],
+    )
+
+
 def _compress(build: Builder, node: ir.Node) -> ir.Value:
     source, condition, axis = operand(node, 0), operand(node, 1), 0
     if attribute(node, "axis") is None:
@@ -85,6 +107,7 @@ def _compress(build: Builder, node: ir.Node) -> ir.Value:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(REDUCTIONS | COMPOSITE_REDUCTIONS, _reduction),
     **dict.fromkeys(("CumSum", "CumProd"), _cumulative),
+    "Squeeze": _squeeze,
     "Compress": _compress,
     **rewrite_attention.RULES,
     **rewrite_grids.RULES,

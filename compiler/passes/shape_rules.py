@@ -19,7 +19,7 @@ from compiler.passes.geometry import window_of
 from compiler.passes.nodes import bind
 from compiler.passes.operators import CONVOLUTIONS, ELEMENTWISE, POOLS, RARE_ELEMENTWISE
 from compiler.passes.reading import as_dimensions, read
-from compiler.passes.size_arithmetic import TRACKED_TYPES, is_size
+from compiler.passes.size_arithmetic import TRACKED_TYPES
 from compiler.passes.tracking import exact_floats
 from compiler.passes.values import (
     OpenFormError,
@@ -123,7 +123,7 @@ def _range(build: Builder, node: ir.Node) -> Shapes:
         count = dims.floor_div(distance + step - 1, step)
     else:
         count = -dims.floor_div(-distance, step)
-    return [as_dimensions(build, [count if is_size(build, count) else dims.maximum(count, 0)])]
+    return [as_dimensions(build, [count if build.facts.is_size(count) else dims.maximum(count, 0)])]
 
 
 def _top_k(build: Builder, node: ir.Node) -> Shapes:

@@ -78,16 +78,6 @@ def apply(build: Builder, node: ir.Node, arrays: Sequence[Array]) -> Array | Non
     return each(_FORMULAS[node.op_type], *arrays)
 
 
-def known_sizes(build: Builder) -> set[Dim]:
-    known: set[Dim] = build.graph.meta.setdefault("known sizes", set())
-    return known
-
-
-def is_size(build: Builder, dim: Dim) -> bool:
-    """Whether it cannot be negative. A tensor's dimension is not, whatever its expression."""
-    return dims.bounds(dim)[0] >= 0 or dim in known_sizes(build)
-
-
 def each(function: Callable[..., Any], *arrays: Array) -> Array:
     return np.array(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
 
@@ -131,14 +121,14 @@ def _cast(dtype: ir.DataType, item: Dim) -> Dim:
 
 
 def _equal(build: Builder, a: Dim, b: Dim) -> Dim:
-    if dims.is_static(b) and b < 0 and is_size(build, a):
+    if dims.is_static(b) and b < 0 and build.facts.is_size(a):
         return 0  # how exporters ask whether a size means "as it is"
     return dims.equal(a, b)
 
 
 def truncate(build: Builder, a: Dim, b: Dim) -> Dim:
     a, b = dims.canonical(a), dims.canonical(b)
-    signs = [0 if is_size(build, item) else dims.less(item, 0) for item in (a, b)]
+    signs = [0 if build.facts.is_size(item) else dims.less(item, 0) for item in (a, b)]
     return dims.select(dims.equal(*signs), dims.floor_div(a, b), -dims.floor_div(-a, b))
 
 

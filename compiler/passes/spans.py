@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from compiler import dims
 from compiler.dims import Dim
+from compiler.passes.facts import Facts
 from compiler.shapes import LARGEST_SIZE
 
 # The key in a resolved Slice's `meta` of its span along every axis.
@@ -40,7 +41,7 @@ def spans_of(node: ir.Node) -> list[Span]:
     return list(node.meta[SPANS])
 
 
-def span_between(size: Dim, start: Dim, end: Dim, step: Dim) -> Span:
+def span_between(facts: Facts, size: Dim, start: Dim, end: Dim, step: Dim) -> Span:
     """What ONNX's Slice takes of `size` elements."""
     # ONNX Runtime reads the largest integer as "to the end" in either direction.
     to_the_end = end in (2**31 - 1, 2**63 - 1)
@@ -51,9 +52,9 @@ def span_between(size: Dim, start: Dim, end: Dim, step: Dim) -> Span:
     rises = dims.less(0, step)
     forward = backward = (0, 0)
     if rises != 0:
-        first = dims.maximum(_from_front(start, size), 0)
+        first = _at_least_zero(facts, _from_front(start, size))
         # A start past the end needs no clamping: nothing is taken either way.
-        stop = size if to_the_end or end == LARGEST_SIZE else _forward_stop(end, size)
+        stop = size if to_the_end or end == LARGEST_SIZE else _forward_stop(facts, end, size)
         forward = first, stop - first
     if rises != 1:
         if not dims.is_static(end):
@@ -67,12 +68,18 @@ def span_between(size: Dim, start: Dim, end: Dim, step: Dim) -> Span:
     first, distance = (dims.select(rises, *pair) for pair in zip(forward, backward, strict=True))
     stride = dims.select(rises, step, -step)
     length = dims.floor_div(distance + stride - 1, stride)
-    return as_span(Span(first, length if length == size else dims.maximum(length, 0), step))
+    return as_span(Span(first, length if length == size else _at_least_zero(facts, length), step))
 
 
 def _from_front(index: Dim, size: Dim) -> Dim:
     return -1 if index == -LARGEST_SIZE else dims.select(dims.less(index, 0), index + size, index)
 
 
-def _forward_stop(end: Dim, size: Dim) -> Dim:
+def _at_least_zero(facts: Facts, dim: Dim) -> Dim:
+    return dims.canonical(dim) if facts.is_size(dim) else dims.maximum(dim, 0)
+
+
+def _forward_stop(facts: Facts, end: Dim, size: Dim) -> Dim:
+    if facts.is_size(end) and facts.is_size(size - end):
+        return end
     return dims.select(dims.less(end, 0), end + size, dims.minimum(end, size))

@@ -22,7 +22,6 @@ from compiler.passes.size_arithmetic import (
     data_operands,
     each,
     is_small,
-    known_sizes,
     move,
     truncate,
 )
@@ -49,7 +48,6 @@ def track(build: Builder, node: ir.Node) -> Array | None:
     """The elements of the node's result, if they follow from shapes and constants."""
     if kind(node) in ("Shape", "Size") and is_known(operand(node, 0)):
         shape = shape_of(operand(node, 0))[attribute(node, "start", 0) : attribute(node, "end")]
-        known_sizes(build).update(shape)
         return np.array(shape if node.op_type == "Shape" else dims.product(shape), object)
     if not can_track(node):
         return None

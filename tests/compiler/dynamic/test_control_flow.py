@@ -3,9 +3,11 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 
-from compiler import UnsupportedOperatorError
+from compiler import UnsupportedOperatorError, compile_model
+from sdk import load_model
 from tests.compiler.dynamic.checks import agree, compiled, floats, parse
 
 
@@ -81,6 +83,16 @@ def test_a_loop_ends_on_its_condition_and_its_values_grow_and_swap(tmp_path):
         }""")
     cases = itertools.product([floats(1, 2), floats(3, 2)], [floats(2)], [True, False], [0, 20, 90])
     agree(model, tmp_path, cases)
+
+
+def test_a_loop_appends_to_an_empty_tensor_of_another_width(tmp_path):
+    model = parse("""(int64 n, float[1, K] x, float[A, B] start) => (float[?, ?] y) {
+        y = Loop(n, "", start) <body = b (int64 i, bool c, float[?, ?] s)
+            => (bool d, float[?, ?] t) {
+            d = Identity(c)  t = Concat<axis = 0>(s, x) }>
+    }""")
+    cases = [(n, floats(1, 3), floats(*start)) for n in (0, 3) for start in [(0, 0), (2, 3)]]
+    agree(model, tmp_path, cases, [(1, floats(1, 3), floats(1, 2))])
 
 
 def test_nested_loops_and_branches_read_outer_values(tmp_path):
@@ -181,3 +193,36 @@ def test_a_body_may_return_its_input_or_a_constant_as_it_is(tmp_path):
     with compiled(model, tmp_path) as package:
         results = package.run({"n": np.array(2), "x": np.float32([5, 6])})
     assert [array.tolist() for array in results.values()] == [[1, 2], [[5, 6], [1, 2]]]
+
+
+def test_a_loop_inside_a_function_that_is_called_twice(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18, "local": 1]>
+        test (int64 n, float[N] x) => (float[?] y) {
+            once = local.Repeat<slope = 0.5>(n, x)
+            y = local.Repeat<slope = -2.0>(n, once)
+        }
+        <domain: "local", opset_import: ["": 18]>
+        Repeat <slope> (n, x) => (y) {
+            y = Loop(n, "", x) <body = b (int64 i, bool c, float[?] s) => (bool d, float[?] t) {
+                d = Identity(c)
+                bent = LeakyRelu<alpha: float = @slope>(s)
+                t = Concat<axis = 0>(bent, x)
+            }>
+        }""")
+    agree(model, tmp_path, [(n, floats(3)) for n in (0, 1, 3)])
+
+
+def test_branches_with_external_weights_of_one_name_are_verified(tmp_path):
+    model = parse("""(bool c, float[N, 2] x) => (float[?, ?] y) {
+        y = If(c) <then_branch = a () => (float[?, ?] r) { r = MatMul(x, w) },
+                   else_branch = b () => (float[?, ?] r) { r = MatMul(x, w) }>
+    }""")
+    weights = floats(2, 900), floats(2, 700)
+    for branch, array in zip(model.graph.node[0].attribute, weights, strict=True):
+        branch.g.initializer.append(onnx.numpy_helper.from_array(array, "w"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    package = compile_model(tmp_path / "m.onnx", tmp_path / "m.sight", recipe="raw", progress=None)
+    with load_model(package) as loaded:
+        for condition, array in zip((True, False), weights, strict=True):
+            result = loaded.run({"c": np.array(condition), "x": floats(3, 2)})["y"]
+            np.testing.assert_allclose(result, floats(3, 2) @ array, atol=1e-5)

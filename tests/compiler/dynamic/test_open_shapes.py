@@ -97,6 +97,22 @@ def test_squeeze_without_axes_keeps_the_declared_rank(tmp_path):
     agree(model, tmp_path, valid, [[floats(2, 1, 2, 2)], [floats(1, 1, 1, 2)]])
 
 
+def test_squeeze_without_axes_may_give_either_rank_on_the_way(tmp_path):
+    model = parse("""(float[N] x) => (float[?] y) <int64[1] all = {-1}> {
+        found = NonZero(x)
+        places = Squeeze(found)
+        picked = Gather(x, places)
+        y = Reshape(picked, all)
+    }""")
+    agree(model, tmp_path, [[[0, 1, 2]], [[0, 3]], [[0, 0]]])
+
+
+@pytest.mark.parametrize(("result", "valid", "impossible"), [("3", 1, 2), ("?, 3", 2, 1)])
+def test_the_outputs_rank_settles_an_earlier_squeeze(tmp_path, result, valid, impossible):
+    model = parse(f"(float[N, 3, 1] x) => (float[{result}] y) {{ t = Squeeze(x)  y = Softmax(t) }}")
+    agree(model, tmp_path, [[floats(valid, 3, 1)]], [[floats(impossible, 3, 1)]])
+
+
 def test_a_zero_from_a_count_copies_a_dimension_as_onnx_says(tmp_path):
     model = parse("""(float[N] x) => (int64[?, ?] y) <int64[1] rest = {-1}> {
         found = NonZero(x)

@@ -79,6 +79,19 @@ def test_both_paths_of_a_residual_block_have_one_size():
     assert len({known_shape(value) for value in (*add.inputs, *add.outputs)}) == 1
 
 
+def test_what_a_convolution_needs_of_a_size_is_known_elsewhere(tmp_path):
+    g = Graph()
+    x = g.input(1, declared=["N", 1, "H", "W"])
+    halves = g.Div(g.Sub(g.Shape(x, start=2), 1), 2)
+    y = g.Conv(x, g.weights(1, 1, 3, 3), strides=[2, 2])
+    g.output(g.Slice(y, [-1], [2**63 - 1], [2]), g.Add(y, g.ConstantOfShape(halves)))
+    graph = simplify_only(g)
+    assert known_shape(graph.outputs[0])[2] == 1
+    assert known_shape(graph.outputs[1]) == known_shape(only(graph, "Conv").outputs[0])
+    cases = [[floats(1, 1, side, 6)] for side in range(6)]
+    agree(g.model(), tmp_path, cases[3:], cases[:3])
+
+
 def test_a_size_from_an_input_leaves_the_others_static():
     g = Graph()
     shape = g.Concat([2], g.feed([3]), [4], axis=0)

@@ -95,7 +95,7 @@ def _verify_builds(
 ) -> dict[Target, Verdict]:
     verdicts = {}
     for target in filter(Target.runs_here, builds):
-        with progress.stage(f"Verifying {target.name} against ONNX Runtime"):
+        with progress.stage(f"Verifying {target.name} against {source.framework}"):
             verdicts[target] = verify(
                 source, builds[target], recipe, options.images, given, progress.say
             )

@@ -28,6 +28,8 @@ _Tensors = Mapping[str, NDArray[Any]]
 class OnnxReference:
     """Runs the part of the source graph that leads to the tensors asked for, unoptimised."""
 
+    framework = "ONNX Runtime"
+
     def __init__(self, data: bytes, path: Path | None) -> None:
         self._data = data
         self._path = path

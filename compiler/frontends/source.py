@@ -1,25 +1,19 @@
 """A model as the user gave it: its graph, ready for the passes, and its own answers."""
 
-import hashlib
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from compiler.errors import CompileError
 from compiler.frontends import onnx_graph
-from compiler.frontends.formats import parse_onnx, read_file
+from compiler.frontends.imported import Imported, Reference, Request
 from compiler.frontends.inputs import match_shapes, shape_inputs
-from compiler.frontends.reference import OnnxReference
+from compiler.frontends.readers import read_model
 from sdk.errors import SightpackError
 from sdk.text import printable
-
-ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 
 @dataclass(frozen=True)
@@ -29,10 +23,15 @@ class Source:
     metadata: dict[str, str]
     model: ir.Model
     half_precision: bool
+    tolerance: float | None
     # The inputs and node results that the source itself has, and `run_reference` can return.
     tensor_names: frozenset[str]
     _output_names: tuple[str, ...]
-    _reference: OnnxReference
+    _reference: Reference
+
+    @property
+    def framework(self) -> str:
+        return self._reference.framework
 
     def run_reference(
         self,
@@ -55,32 +54,41 @@ class Source:
 
 
 def load_source(
-    source: ModelSource,
+    source: Any,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     outputs: Sequence[str] | None = None,
     say: Callable[[str], None] = lambda _: None,
     static: bool = False,
+    **settings: Any,
 ) -> Source:
     """Read a model, cut it at `outputs` and give its inputs shapes.
 
-    `static` fixes the open sizes that can be guessed, and `say` hears what was assumed.
+    `static` fixes the open sizes that can be guessed, and `say` hears what was assumed. `settings`
+    are further fields of a `Request`.
     """
-    name, data, path = _read(source)
-    proto = parse_onnx(data, name)
+    wanted = [outputs] if isinstance(outputs, str) else outputs or ()
+    request = Request(shapes or {}, wanted, say=say, **settings)
+    return as_source(read_model(source, request), request, static)
+
+
+def as_source(imported: Imported, request: Request, static: bool = False) -> Source:
+    name, proto = imported.name, imported.proto
     metadata = {str(entry.key): str(entry.value) for entry in proto.metadata_props}
-    metadata["producer_name"] = str(proto.producer_name)
+    metadata |= {"producer_name": str(proto.producer_name), **imported.metadata}
     try:
         model = onnx_graph.import_model(proto)
         graph = model.graph
-        given = match_shapes(graph.inputs, shapes or {})
-        if outputs:
-            onnx_graph.choose_outputs(graph, [outputs] if isinstance(outputs, str) else outputs)
-        onnx_graph.prune(graph, drop_inputs=bool(outputs))
+        given = match_shapes(graph.inputs, request.shapes)
+        if request.outputs and not imported.is_cut:
+            onnx_graph.choose_outputs(graph, request.outputs)
+        onnx_graph.prune(graph, drop_inputs=bool(request.outputs))
         values = (*graph.inputs, *(value for node in graph for value in node.outputs))
         tensor_names = frozenset(value.name for value in values if value.name)
+        if imported.tensor_names is not None:
+            tensor_names &= imported.tensor_names
         onnx_graph.inline_functions(model)
-        shape_inputs(graph.inputs, given, metadata, say, static)
-        onnx_graph.load_tensors(graph, path)
+        shape_inputs(graph.inputs, given, metadata, request.say, static)
+        onnx_graph.load_tensors(graph, imported.path)
     except SightpackError:
         raise
     except Exception as error:
@@ -92,26 +100,12 @@ def load_source(
         ) from error
     return Source(
         name=name,
-        sha256=hashlib.sha256(data).hexdigest(),
+        sha256=imported.sha256,
         metadata=metadata,
         model=model,
         half_precision=onnx_graph.computes_in_half_precision(graph),
+        tolerance=imported.tolerance,
         tensor_names=tensor_names,
         _output_names=tuple(str(value.name) for value in graph.outputs),
-        _reference=OnnxReference(data, path),
-    )
-
-
-def _read(source: ModelSource) -> tuple[str, bytes, Path | None]:
-    """The model's name, its bytes, and its path if it has one."""
-    if isinstance(source, onnx.ModelProto):
-        return "model.onnx", source.SerializeToString(), None
-    if isinstance(source, bytes | bytearray | memoryview):
-        return "model.onnx", bytes(source), None
-    if isinstance(source, str | os.PathLike):
-        path = Path(source)
-        return path.name, read_file(path), path.absolute()
-    raise CompileError(
-        f"Cannot compile a {type(source).__name__}. Only ONNX compiles today: pass the path of an "
-        "ONNX file, its bytes or an onnx.ModelProto (torch.onnx.export writes one from PyTorch)."
+        _reference=imported.reference,
     )

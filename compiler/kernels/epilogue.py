@@ -40,14 +40,6 @@ class Epilogue:
     def map(self, rearrange: Callable[[View], View]) -> Epilogue:
         return self.with_views([rearrange(view) for view in self.views])
 
-    def reading(self, result: View) -> Epilogue:
-        """For a result that is in memory already."""
-
-        def formula(kernel: KernelBuilder, _: Expr, operands: Sequence[Expr], lanes: int) -> Expr:
-            return self.formula(kernel, operands[-1], operands[:-1], lanes)
-
-        return Epilogue(self.output, (*self.operands, result), formula)
-
     def after_adding(self, bias: View) -> Epilogue:
         def formula(
             kernel: KernelBuilder, result: Expr, operands: Sequence[Expr], lanes: int

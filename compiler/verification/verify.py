@@ -61,9 +61,9 @@ def verify(
                 references = [Reference(given, expected, comparison.tolerance)]
     if not errors:
         raise CompileError(
-            "ONNX Runtime refused every input that was generated for this model, so it cannot be "
-            "verified. Give valid tensors with --inputs FILE.npz, or pass --no-verify. "
-            f"Its last answer: {source.last_refusal()}"
+            f"{source.framework} refused every input that was generated for this model, so it "
+            "cannot be verified. Give valid tensors with --inputs FILE.npz, or pass "
+            f"--no-verify. Its last answer: {source.last_refusal()}"
         )
     if comparison.met_ties:
         say("Rounding tips some near-ties the other way, so the graph was compared in pieces.")
@@ -80,7 +80,8 @@ class _Comparison:
         self._graph = source.model.graph
         self._built = built
         self._target = built.target
-        self.tolerance = HALF_PRECISION_TOLERANCE if source.half_precision else TOLERANCE
+        usual = HALF_PRECISION_TOLERANCE if source.half_precision else TOLERANCE
+        self.tolerance = source.tolerance or usual
         self.met_ties = False
 
     def check(self, sample: str, feeds: Tensors, executor: Executor) -> tuple[float, Tensors]:
@@ -90,9 +91,10 @@ class _Comparison:
             actual = executor.run(feeds)
         except InputError as refusal:
             raise VerificationError(
-                f"The compiled model ({self._target.name}) refuses {sample}, which ONNX Runtime "
-                f"accepts. {refusal} No package was written. Please report this. Fixing the "
-                "input sizes with --shape may avoid it, and --no-verify skips this check."
+                f"The compiled model ({self._target.name}) refuses {sample}, which "
+                f"{self._source.framework} accepts. {refusal} No package was written. Please "
+                "report this. Fixing the input sizes with --shape may avoid it, and --no-verify "
+                "skips this check."
             ) from refusal
         error = _worst_error(actual, expected)
         # Two detectors that find nothing agree whatever they compute, so their scores must too.
@@ -116,8 +118,8 @@ class _Comparison:
             actual, expected, error = forced | actual, pieces, error_in_pieces
         worst = max(expected, key=lambda name: relative_error(actual[name], expected[name]))
         raise VerificationError(
-            f"The compiled model ({self._target.name}) disagrees with ONNX Runtime on {sample}: "
-            f"output '{printable(worst)}' {_describe_error(error)}, where at most "
+            f"The compiled model ({self._target.name}) disagrees with {self._source.framework} on "
+            f"{sample}: output '{printable(worst)}' {_describe_error(error)}, where at most "
             f"{self.tolerance:g} passes. {self._first_divergence(feeds, traced, forced)} "
             "No package was written. Please report this. If the model only behaves on real "
             "pictures, or you accept the difference, pass --no-verify."

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import replace
 from functools import partial
 
 import onnx_ir as ir
 
-from compiler.dims import Dim, at_most, ceil_div, is_static, minimum, round_up
+from compiler.dims import Dim, ceil_div, is_static, round_up
 from compiler.kernels.cpu.convolution import convolution
 from compiler.kernels.cpu.convolution_plan import ConvolutionPlan, pack_weights, plan_convolution
 from compiler.kernels.cpu.staging import Slide
@@ -35,22 +34,6 @@ def lower_conv_transpose(lowering: Lowering, node: ir.Node) -> None:
     """The outputs of each phase of the stride are a plain convolution with some of the taps."""
     source, weights, slides, epilogue = _operands(lowering, node)
     weights = weights.transpose((0, 2, 1, 3, 4))
-    if is_static(*(slide.padding for slide in slides)):
-        _transpose_convolve(lowering, source, weights, slides, epilogue)
-        return
-    # The phases depend on the padding, so one that is not known yet is cut off afterwards.
-    batch, height, width, filters = epilogue.output.shape
-    top, left = (slide.padding for slide in slides)
-    lowering.require(at_most(0, minimum(top, left)), "its input is too small for its output_shape.")
-    whole = View.allocate(source.dtype, (batch, top + height, left + width, filters))
-    unpadded = replace(slides[0], padding=0), replace(slides[1], padding=0)
-    _transpose_convolve(lowering, source, weights, unpadded, Epilogue(whole))
-    lowering.write(epilogue.reading(whole.slice(1, top, height).slice(2, left, width)))
-
-
-def _transpose_convolve(
-    lowering: Lowering, source: View, weights: View, slides: tuple[Slide, Slide], epilogue: Epilogue
-) -> None:
     for phases in itertools.product(*(range(slide.stride) for slide in slides)):
         part, taps, phase_slides = epilogue, weights, []
         for axis, (phase, slide) in enumerate(zip(phases, slides, strict=True), start=1):

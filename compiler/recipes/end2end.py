@@ -60,13 +60,14 @@ def match_end2end(evidence: Evidence) -> Match:
     preprocess = detection.detector_preprocess(evidence, "RGB", "letterbox", [255.0])
     recipe = Recipe("yolo-end2end", preprocess, "end2end", options)
     least_classes = int(rows[:, 5].max(initial=0)) + 1
+    # Ultralytics' NMS declares an open batch, and fills only the rows that it was traced with.
     return Match(
         recipe,
         least_classes,
         summary,
         notes,
         classes_are_counted=False,
-        takes_batches=len(head.shape) == 3,
+        takes_batches=False,
     )
 
 

@@ -116,7 +116,8 @@ class Evidence:
         image, spec = self.image, self.image.spec
         least, most = {"uint8": (0, 255), "int8": (-128, 127)}.get(spec.dtype, (low, high))
         noise = np.random.default_rng(0).uniform(least, most, image.shape)
-        feeds = {spec.name: noise.astype(spec.dtype)}
+        # Reversed, so that the picture of a batch of one is the last of a larger batch.
+        feeds = {spec.name: np.ascontiguousarray(noise[::-1], spec.dtype)}
         if image.size_input:
             sizes = np.tile([image.height, image.width], (image.batch, 1))
             feeds[image.size_input.name] = sizes.astype(image.size_input.dtype)

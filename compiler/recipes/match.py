@@ -28,7 +28,7 @@ class Match:
     notes: Sequence[str] = ()
     # A model that gives class ids does not show how many there are: `classes` is then the least.
     classes_are_counted: bool = True
-    # False where the outputs have no row for each picture.
+    # Whether an open batch is worth trying with more than one picture.
     takes_batches: bool = True
 
 

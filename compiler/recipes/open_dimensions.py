@@ -71,7 +71,7 @@ def _describe_sides(evidence: Evidence, settled: Preprocess) -> str:
 
 
 def _batches_work(evidence: Evidence) -> bool:
-    """Whether a picture gets the same answer in the first row when another joins it."""
+    """Whether a picture gets the same answer behind another as it does alone."""
     alone = evidence.answers(0, 1)
     if any(answer.shape[:1] != (1,) for answer in alone.values()):
         return False
@@ -80,6 +80,6 @@ def _batches_work(evidence: Evidence) -> bool:
     except CannotRun:
         return False
     return all(
-        len(pair[name]) == 2 and relative_error(pair[name][:1], answer) < 1e-2
+        len(pair[name]) == 2 and relative_error(pair[name][1:], answer) < 1e-2
         for name, answer in alone.items()
     )

@@ -66,12 +66,22 @@ def test_sizes_that_are_open_only_in_name_are_found_and_kept():
     assert "one picture at a time" in choice.said
 
 
-def test_a_batch_whose_pictures_affect_each_other_is_not_used():
+@pytest.mark.parametrize(
+    ("brightness", "largest"),
+    [
+        (lambda x: x[:, 0, 0, :1], 8),
+        (lambda x: x[:, 0, 0, :1] / len(x), 1),
+        (lambda x: x[[0] * len(x), 0, 0, :1], 1),
+        (lambda x: x[:, 0, 0, :1] * np.eye(len(x), 1, dtype=np.float32), 1),
+    ],
+    ids=["independent", "mixed", "only the first is read", "only the first is written"],
+)
+def test_a_batch_is_used_only_if_each_picture_keeps_its_answer(brightness, largest):
     def answer(x):
-        return {"out": logits(1000).repeat(len(x), axis=0) / len(x)}
+        return {"out": logits(1000) * brightness(x)}
 
     how = choose(answer, shape=("N", 3, 96, 96), declared={"out": ("N", 1000)}).recipe.preprocess
-    assert how.largest_batch == 1
+    assert how.largest_batch == largest
 
 
 @pytest.mark.parametrize(

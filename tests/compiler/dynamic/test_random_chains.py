@@ -1,6 +1,5 @@
 """Random chains of operators whose sizes follow from earlier sizes and from data."""
 
-import numpy as np
 import pytest
 from onnx import TensorProto, ValueInfoProto, helper
 

@@ -28,12 +28,17 @@ def compile_model(
     verify: bool = True,
     *,
     inputs: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    signature: str | None = None,
+    trust_code: bool = False,
+    verbose: bool = False,
     progress: Callable[[str], None] | None = print_progress,
 ) -> Path:
-    """Compile an ONNX model (a path, bytes or a ``ModelProto``) into a package at ``output``.
+    """Compile a model into a package at ``output``.
 
-    The arguments are those of ``sightpack compile``. ``progress`` hears each line of the report;
-    None silences it. On any error, whatever was at ``output`` stays as it was.
+    ``source`` is a path, an ``hf://owner/name``, the bytes of an ONNX, GraphDef or TFLite file, an
+    ``onnx.ModelProto``, a Keras model or a ``torch.nn.Module``. The other arguments are those of
+    ``sightpack compile``. ``progress`` hears each line of the report; None silences it. On any
+    error, whatever was at ``output`` stays as it was.
     """
     options = Options.checked(
         source,
@@ -48,6 +53,9 @@ def compile_model(
         images,
         verify,
         inputs,
+        signature,
+        trust_code,
+        verbose,
     )
     report = Progress(progress)
     report.announce("Loading the compiler")

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import argparse
 import traceback
-from pathlib import Path
 from typing import Any
 
 from compiler.api import compile_extra, compile_model
 from compiler.diagnosis import diagnose
 from compiler.errors import CompileError
+from compiler.naming import package_name
 from compiler.options import EXECUTORS, PRECISIONS
 from compiler.progress import print_progress
 from compiler.targets import TARGETS
+from sdk.cli.common import add_source_arguments, source_settings
 
 __all__ = ["add_compile_command", "describe_model", "diagnose"]
 
@@ -21,10 +22,14 @@ def add_compile_command(commands: Any) -> None:
     parser = commands.add_parser(
         "compile",
         help="compile a model into a package",
-        description="Compile an ONNX model into one package, verified against ONNX Runtime.",
+        description="Compile a model into one package, verified against its own framework.",
     )
     add = parser.add_argument
-    add("model", metavar="MODEL", help="an ONNX file")
+    add(
+        "model",
+        metavar="MODEL",
+        help="an ONNX, TensorFlow, Keras, TFLite or .pt2 file, a folder, an archive or hf://owner/name",
+    )
     add("-o", dest="package", metavar="OUT.sight", help="default: the model's name, in this folder")
     add(
         "--target",
@@ -46,16 +51,17 @@ def add_compile_command(commands: Any) -> None:
     add("--precision", default="fp32", metavar="|".join(PRECISIONS))
     add("--images", metavar="DIR", help="pictures to verify on")
     add("--inputs", metavar="FILE.npz", help="tensors to verify on, by input name")
-    add("--no-verify", action="store_true", help="skip the comparison with ONNX Runtime")
+    add("--no-verify", action="store_true", help="skip the comparison with the source framework")
+    add_source_arguments(parser)
     add("--quiet", action="store_true", help="print errors only")
     add("--traceback", action="store_true", help="print an error's whole trace, for a report")
     parser.set_defaults(handler=_compile)
 
 
-def describe_model(path: str) -> dict[str, Any]:
+def describe_model(path: str, **settings: Any) -> dict[str, Any]:
     with compile_extra("Inspecting a source model"):
         from compiler.inspection import describe_source
-    return describe_source(path)
+    return describe_source(path, **settings)
 
 
 def _compile(arguments: argparse.Namespace) -> int:
@@ -64,7 +70,7 @@ def _compile(arguments: argparse.Namespace) -> int:
     try:
         compile_model(
             arguments.model,
-            arguments.package or f"{Path(arguments.model).stem}.sight",
+            arguments.package or package_name(arguments.model),
             target=arguments.target or "cpu",
             recipe=arguments.recipe,
             labels=arguments.labels,
@@ -76,6 +82,7 @@ def _compile(arguments: argparse.Namespace) -> int:
             inputs=arguments.inputs,
             verify=not arguments.no_verify,
             progress=None if arguments.quiet else print_progress,
+            **source_settings(arguments),
         )
     except CompileError:
         if arguments.traceback:

@@ -32,6 +32,9 @@ class Options:
     images: list[Path]
     verify: bool
     inputs: Any
+    signature: str | None
+    trust_code: bool
+    verbose: bool
 
     @staticmethod
     def checked(
@@ -47,6 +50,9 @@ class Options:
         images: Any,
         verify: bool,
         inputs: Any,
+        signature: Any = None,
+        trust_code: Any = False,
+        verbose: bool = False,
     ) -> Options:
         _check_choice("executor", executor, EXECUTORS)
         _check_choice("precision", precision, PRECISIONS)
@@ -55,6 +61,11 @@ class Options:
             _check_names("outputs", outputs)
         if not (shapes is None or isinstance(shapes, Mapping)):
             raise CompileError("shapes must be a dict, such as {'images': [1, 3, 640, 640]}.")
+        if not (signature is None or isinstance(signature, str)):
+            raise CompileError(f"signature must be a name, not {signature!r}.")
+        # A string such as "no" must not count as consent.
+        if not isinstance(trust_code, bool):
+            raise CompileError(f"trust_code must be True or False, not {trust_code!r}.")
         return Options(
             source=source,
             output=_writable(output, source),
@@ -67,6 +78,9 @@ class Options:
             images=[] if images is None else _pictures(images),
             verify=bool(verify),
             inputs=inputs,
+            signature=signature,
+            trust_code=trust_code,
+            verbose=bool(verbose),
         )
 
 

@@ -24,7 +24,16 @@ from sdk.text import printable
 def run_pipeline(options: Options, progress: Progress) -> None:
     with progress.stage("Reading the model"):
         static = options.executor == "graph"
-        source = load_source(options.source, options.shapes, options.outputs, progress.say, static)
+        source = load_source(
+            options.source,
+            options.shapes,
+            options.outputs,
+            progress.say,
+            static,
+            signature=options.signature,
+            trust_code=options.trust_code,
+            verbose=options.verbose,
+        )
         graph = source.model.graph
 
     with progress.stage("Simplifying the graph"):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from compiler.errors import CompileError, summarize
+from compiler.quiet import aloud
 from sdk.errors import SightpackError
 
 
@@ -21,10 +22,12 @@ class Progress:
         self._start = time.monotonic()
 
     def announce(self, line: str) -> None:
-        self._listener(f"[{time.monotonic() - self._start:5.1f} s] {line}")
+        with aloud():
+            self._listener(f"[{time.monotonic() - self._start:5.1f} s] {line}")
 
     def say(self, detail: str) -> None:
-        self._listener(f"{'':10}  {detail}")
+        with aloud():
+            self._listener(f"{'':10}  {detail}")
 
     @contextmanager
     def stage(self, title: str) -> Iterator[None]:

@@ -43,5 +43,5 @@ def install_command(extra: str) -> str:
 def missing_extra(purpose: str, extra: str) -> str:
     """Return the message for a task whose extra is not installed."""
     # TVM has no wheel for Python 3.9, where the extra installs nothing.
-    newer = " on Python 3.10 or newer" if extra == "compile" and sys.version_info < (3, 10) else ""
+    newer = " on Python 3.10 or newer" if sys.version_info < (3, 10) else ""
     return f"{purpose} needs the '{extra}' extra{newer}. Install it with: {install_command(extra)}"

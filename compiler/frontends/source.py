@@ -12,6 +12,8 @@ from compiler.frontends import onnx_graph
 from compiler.frontends.imported import Imported, Reference, Request
 from compiler.frontends.inputs import match_shapes, shape_inputs
 from compiler.frontends.readers import read_model
+from compiler.frontends.reference import OnnxReference
+from compiler.quiet import hushed
 from sdk.errors import SightpackError
 from sdk.text import printable
 
@@ -28,6 +30,7 @@ class Source:
     tensor_names: frozenset[str]
     _output_names: tuple[str, ...]
     _reference: Reference
+    _may_print: bool = True
 
     @property
     def framework(self) -> str:
@@ -46,7 +49,8 @@ class Source:
         still returns what its own node computes. After `patience` seconds, the run fails.
         """
         wanted = self._output_names if names is None else names
-        return self._reference.run(feeds, wanted, forced or {}, patience)
+        with hushed(unless=self._may_print):
+            return self._reference.run(feeds, wanted, forced or {}, patience)
 
     def last_refusal(self) -> str:
         """The source framework's own words for the latest input that it could not run."""
@@ -108,4 +112,5 @@ def as_source(imported: Imported, request: Request, static: bool = False) -> Sou
         tensor_names=tensor_names,
         _output_names=tuple(str(value.name) for value in graph.outputs),
         _reference=imported.reference,
+        _may_print=request.verbose or isinstance(imported.reference, OnnxReference),
     )

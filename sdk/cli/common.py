@@ -24,6 +24,17 @@ def add_json_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--signature", metavar="NAME", help="of a SavedModel or TFLite model that has several")
+    add("--trust-code", action="store_true", help="let loading run code that the model brings")
+    add("-v", "--verbose", action="store_true", help="show the source framework's own logs")
+
+
+def source_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("signature", "trust_code", "verbose")}
+
+
 def open_model(arguments: argparse.Namespace) -> Model:
     return load_model(arguments.package, arguments.device, arguments.threads)
 

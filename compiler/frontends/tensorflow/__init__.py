@@ -1,0 +1,1 @@
+"""TensorFlow and Keras: their files, and their graphs as ONNX."""

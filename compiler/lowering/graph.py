@@ -73,7 +73,7 @@ def _lower_nodes(lowering: Lowering, graph: ir.Graph, problems: _Problems, fuse:
                 if not problems:
                     named = describe_node(group.nodes[0])
                     raise CompileError(f"Lowering {named} failed: {summarize(error)}") from error
-        elif passes.REFUSAL not in last.meta:
+        elif passes.REFUSAL not in last.meta and kind_of(last) in passes.CORE | passes.REWRITTEN:
             inner = [node for sub in _subgraphs(last) for node in sub.all_nodes()]
             found = [(n, problem) for n in inner if (problem := _problem_of(n))] or found
         for node, problem in found:

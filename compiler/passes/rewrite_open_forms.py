@@ -90,6 +90,11 @@ def _squeeze(build: Builder, node: ir.Node) -> list[ir.Value] | None:
     )
 
 
+def _range(build: Builder, node: ir.Node) -> None:
+    """Exporters give lists of one number, which ONNX's inference refuses."""
+    build.set_inputs(*(build.reshape(operand(node, index), ()) for index in range(3)))
+
+
 def _compress(build: Builder, node: ir.Node) -> ir.Value:
     source, condition, axis = operand(node, 0), operand(node, 1), 0
     if attribute(node, "axis") is None:
@@ -108,6 +113,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(REDUCTIONS | COMPOSITE_REDUCTIONS, _reduction),
     **dict.fromkeys(("CumSum", "CumProd"), _cumulative),
     "Squeeze": _squeeze,
+    "Range": _range,
     "Compress": _compress,
     **rewrite_attention.RULES,
     **rewrite_grids.RULES,

@@ -1,0 +1,1 @@
+"""ONNX's own node tests, and the page of operators that reports them."""

@@ -44,7 +44,7 @@ class OnnxReference:
         if not wanted:
             return {}
         try:
-            request = wanted, {name: array.dtype for name, array in forced.items()}
+            request = wanted, {name: (array.dtype, array.shape) for name, array in forced.items()}
             if request != self._request:
                 self._request = self._session = None  # free one session before making the next
                 self._request, self._session = request, self._open(wanted, forced)
@@ -173,7 +173,9 @@ def _extract(data: bytes, names: Sequence[str], forced: _Tensors) -> onnx.ModelP
     _redirect(graph, forced)
     for name, array in forced.items():
         dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-        graph.input.append(onnx.helper.make_tensor_value_info(name + _FORCED, dtype, None))
+        # Without its rank, and a vector's length, ONNX Runtime infers wrong sizes for some Resizes.
+        shape = [array.size or None] if array.ndim == 1 else [None] * array.ndim
+        graph.input.append(onnx.helper.make_tensor_value_info(name + _FORCED, dtype, shape))
     producers = {name: node for node in graph.node for name in node.output if name}
     needed, pending = set(), list(names)
     while pending:

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 from compiler.errors import CompileError
@@ -53,3 +54,15 @@ def test_a_model_that_onnx_runtime_cannot_run_points_to_the_way_out(capfd):
     with pytest.raises(CompileError, match=r"ONNX Runtime.*Mystery.*--no-verify"):
         source.run_reference(g.feeds)
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_forced_vector_may_give_a_resize_its_sizes():
+    g = Graph(opset=17)
+    x = g.input(1, 3, 4, 4, declared=[1, 3, "H", "W"])
+    sides = g.Floor(g.feed(np.float32([6.5, 7.5])))
+    sizes = g.Concat(
+        g.Slice(g.Shape(x), [0], [2], [0]), g.Cast(sides, to=onnx.TensorProto.INT64), axis=0
+    )
+    source = load_source(g.output(g.Resize(x, None, None, sizes)).model())
+    (resized,) = source.run_reference(g.feeds, forced={sides: np.float32([5, 9])}).values()
+    assert resized.shape == (1, 3, 5, 9)

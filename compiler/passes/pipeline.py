@@ -58,7 +58,7 @@ PASSES: list[Callable[[ir.Model], None]] = [
 
 # Operators outside the core that the passes express in it.
 REWRITTEN = (
-    frozenset({"CastLike", "Upsample", "Scan", "SequenceMap"}).union(
+    frozenset({"CastLike", "Upsample", "Scatter", "Scan", "SequenceMap"}).union(
         rewrite_sequences.RULES,
         split_sequences.RULES,
         rewrite_movements.RULES,

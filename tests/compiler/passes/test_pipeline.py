@@ -26,7 +26,7 @@ def test_random_graphs_reach_the_core_and_keep_their_answers(kind, seed):
 def test_random_graphs_cover_every_operator_that_is_promised():
     drawn = {node.op_type for kind in CASES for node in random_graph(kind, 0, 60).nodes}
     tested_by_name = {"Upsample", "ConstantOfShape", "CumProd"}
-    tested_by_name |= {"Expm1", "Log1p", "GeGLU", "SwiGLU"}  # in ONNX's node tests
+    tested_by_name |= {"Expm1", "Log1p", "GeGLU", "SwiGLU", "Scatter"}  # in ONNX's node tests
     dynamic = {"If", "Loop", "Compress", "NonMaxSuppression", "NonZero", "Range", "Unique"}
     dynamic |= {name for name in REWRITTEN if name.startswith(("Scan", "Opt")) or "Seq" in name}
     assert (CORE | REWRITTEN) - drawn <= tested_by_name | dynamic

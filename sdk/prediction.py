@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sdk.decoders import find_decoder, settings_for
-from sdk.decoders.base import Decoded
+from sdk.decoders.base import Decoded, dequantized
 from sdk.errors import InputError
 from sdk.executor import Executor
 from sdk.feeding import run_pictures
@@ -45,6 +45,7 @@ class Predictor:
         results = []
         for pictures in self._batches(images):
             outputs = run_pictures(self._executor, pictures)
+            outputs = dequantized(outputs, self._settings.get("quantization", {}))
             batch = fixed_batch(self._spec) or len(pictures)
             for index, picture in enumerate(pictures):
                 own = (

@@ -59,3 +59,5 @@ class Imported:
     tolerance: float | None = None
     # How many nodes the source has of each of its own operators, where it is not ONNX.
     operators: Mapping[str, int] | None = None
+    # The computed tensors that are quantized. Verification then goes from each to the next.
+    quantized: tuple[str, ...] = ()

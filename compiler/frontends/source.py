@@ -1,7 +1,8 @@
 """A model as the user gave it: its graph, ready for the passes, and its own answers."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -31,6 +32,9 @@ class Source:
     _output_names: tuple[str, ...]
     _reference: Reference
     _may_print: bool = True
+    quantized: tuple[str, ...] = ()
+    # Only of a quantized model: reads it again, with these outputs.
+    _read_again: Callable[[Sequence[str]], ir.Model] | None = None
 
     @property
     def framework(self) -> str:
@@ -51,6 +55,11 @@ class Source:
         wanted = self._output_names if names is None else names
         with hushed(unless=self._may_print):
             return self._reference.run(feeds, wanted, forced or {}, patience)
+
+    def with_outputs(self, names: Sequence[str]) -> ir.Model:
+        """A new copy of a quantized model, which gives these tensors."""
+        assert self._read_again is not None
+        return self._read_again(names)
 
     def last_refusal(self) -> str:
         """The source framework's own words for the latest input that it could not run."""
@@ -79,6 +88,12 @@ def as_source(imported: Imported, request: Request, static: bool = False) -> Sou
     name, proto = imported.name, imported.proto
     metadata = {str(entry.key): str(entry.value) for entry in proto.metadata_props}
     metadata |= {"producer_name": str(proto.producer_name), **imported.metadata}
+    untouched = copy.deepcopy(proto) if imported.quantized else proto
+
+    def read_again(outputs: Sequence[str]) -> ir.Model:
+        whole = replace(imported, proto=copy.deepcopy(untouched), is_cut=False, quantized=())
+        return as_source(whole, Request(request.shapes, outputs), static).model
+
     try:
         model = onnx_graph.import_model(proto)
         graph = model.graph
@@ -113,4 +128,6 @@ def as_source(imported: Imported, request: Request, static: bool = False) -> Sou
         _output_names=tuple(str(value.name) for value in graph.outputs),
         _reference=imported.reference,
         _may_print=request.verbose or isinstance(imported.reference, OnnxReference),
+        quantized=imported.quantized,
+        _read_again=read_again if imported.quantized else None,
     )

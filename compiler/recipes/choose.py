@@ -15,6 +15,7 @@ from compiler.recipes.image_input import find_image_input
 from compiler.recipes.labels import choose_labels, labels_from_metadata, labels_from_user
 from compiler.recipes.match import Match, Misfit, NearMiss
 from compiler.recipes.open_dimensions import settle_open_dimensions
+from compiler.recipes.quantized import in_real_numbers, read_scales
 from compiler.recipes.torchvision_detection import match_torchvision
 from compiler.recipes.yolov3_nms import match_yolov3_nms
 from compiler.recipes.yolov5 import match_yolov5
@@ -68,6 +69,7 @@ def choose_recipe(
         count = len(known.names) if known else None
         image = find_image_input(inputs)
         evidence = Evidence(image, outputs, metadata, count, name != "auto", probe)
+        evidence = in_real_numbers(evidence)
         if image.size_input and name not in ("auto", "yolov3-nms"):
             raise Misfit("the model has 2 inputs, not one picture")
         match = _NAMED[name](evidence) if evidence.named else _recognise(evidence)
@@ -85,7 +87,10 @@ def choose_recipe(
     say(f"Pictures: {_describe_preprocess(preprocess)}.")
     for note in (*size_notes, *match.notes):
         say(note)
-    return replace(match.recipe, preprocess=preprocess), choose_labels(given, embedded, match, say)
+    recipe = replace(match.recipe, preprocess=preprocess)
+    if scales := read_scales(metadata, outputs):
+        recipe = replace(recipe, options={**recipe.options, "quantization": scales})
+    return recipe, choose_labels(given, embedded, match, say)
 
 
 def _check_name(name: str) -> None:

@@ -67,6 +67,8 @@ def match_classifier(evidence: Evidence, name: str = "") -> Match:
     elif declared:
         preprocess = declared
         notes.append("The preprocessing comes from the model's metadata.")
+    elif evidence.image.is_calibrated_for(NORMALISATIONS[chosen].mean, NORMALISATIONS[chosen].std):
+        notes.append("The normalisation is the one that fills the quantized input's range.")
     elif evidence.image.spec.dtype not in FLOATS:
         notes.append("Assumed that the 8-bit input takes pixels without normalisation.")
     elif not name:
@@ -129,7 +131,9 @@ def _read_scores(evidence: Evidence, output: TensorSpec) -> tuple[str, str]:
 
 def _likely_normalisation(evidence: Evidence, classes: int) -> str:
     if evidence.image.spec.dtype not in FLOATS:
-        return "imagenet-0-to-255"
+        fits = evidence.image.is_calibrated_for
+        calibrated = (name for name, how in NORMALISATIONS.items() if fits(how.mean, how.std))
+        return next(calibrated, "imagenet-0-to-255")
     if evidence.metadata.get("task") == "classify" or evidence.image.channels == 1:
         return "imagenet-0-to-1"
     # A background class is the mark of TF-Slim's models.

@@ -6,11 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+
 from compiler.recipes.match import FLOATS, Misfit, describe
 from sdk.manifest import TensorSpec
 from sdk.picture_input import input_shape, sides_of
 
 _SMALLEST_LONE_PICTURE = 16
+# How far black and white may lie from the ends of an 8-bit range: by rounding alone, and because
+# the pictures that it was calibrated on did not reach them.
+_PLAIN_STEPS, _SPARE_STEPS = 1.5, 16
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class ImageInput:
     layout: Literal["NCHW", "NHWC"]
     # A second input, for the picture's original height and width.
     size_input: TensorSpec | None = None
+    # The scale and the zero point of an 8-bit input.
+    quantization: tuple[float, float] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -52,11 +59,25 @@ class ImageInput:
         height, width = (d if isinstance(d, int) else w for d, w in zip(declared, wanted))
         return replace(self, height=height, width=width)
 
+    def is_calibrated_for(self, mean: Sequence[float], std: Sequence[float]) -> bool:
+        """Whether normalised pixels fill a quantized input's range, and are not just pixels."""
+        if self.quantization is None:
+            return False
+        scale, zero_point = self.quantization
+        lowest = np.iinfo(self.spec.dtype).min
+        black, white = (np.subtract(p, mean) / std / scale + zero_point - lowest for p in (0, 255))
+        is_plain = max(abs(black).max(), abs(white - 255).max()) <= _PLAIN_STEPS
+        return bool(max(abs(black.min()), abs(white.max() - 255)) <= _SPARE_STEPS and not is_plain)
+
     def scaling(
         self, mean: Sequence[float], std: Sequence[float]
     ) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """Fits a colour normalisation to this input; 8-bit inputs take the pixels themselves."""
-        if self.spec.dtype not in FLOATS:
+        """Fits a colour normalisation to this input; most 8-bit inputs take plain pixels."""
+        if self.quantization and self.is_calibrated_for(mean, std):
+            scale, zero_point = self.quantization
+            means, stds = np.broadcast_arrays(mean, np.multiply(std, scale))
+            mean, std = (means - zero_point * stds).tolist(), stds.tolist()
+        elif self.spec.dtype not in FLOATS:
             mean, std = [128.0 if self.spec.dtype == "int8" else 0.0], [1.0]
 
         def per_channel(values: Sequence[float]) -> tuple[float, ...]:

@@ -15,6 +15,7 @@ from compiler.build import Build
 from compiler.errors import CompileError, VerificationError
 from compiler.frontends import Source
 from compiler.lowering.nodes import describe_node
+from compiler.verification.layers import LayerComparison
 from compiler.verification.samples import samples
 from compiler.verification.ties import values_before_steps
 from compiler.verification.tracing import Trace, trace, traceable_build
@@ -67,10 +68,13 @@ def verify(
         )
     if comparison.met_ties:
         say("Rounding tips some near-ties the other way, so the graph was compared in pieces.")
-    say(
-        f"Relative error {max(errors):.1e} on {len(errors)} inputs "
-        f"(at most {comparison.tolerance:g} passes)."
-    )
+    if comparison.layers:
+        say(comparison.layers.summary(len(errors)))
+    else:
+        say(
+            f"Relative error {max(errors):.1e} on {len(errors)} inputs "
+            f"(at most {comparison.tolerance:g} passes)."
+        )
     return Verdict(max(errors), references[0])
 
 
@@ -83,6 +87,10 @@ class _Comparison:
         usual = HALF_PRECISION_TOLERANCE if source.half_precision else TOLERANCE
         self.tolerance = source.tolerance or usual
         self.met_ties = False
+        self.layers: LayerComparison | None = None
+        if source.quantized:
+            executor = built.executable.executor
+            self.layers = LayerComparison(source, built.target, executor, self.tolerance)
 
     def check(self, sample: str, feeds: Tensors, executor: Executor) -> tuple[float, Tensors]:
         """The error, and the source's answer."""
@@ -96,6 +104,9 @@ class _Comparison:
                 "report this. Fixing the input sizes with --shape may avoid it, and --no-verify "
                 "skips this check."
             ) from refusal
+        if self.layers:
+            # `check` replays our own integers, which every machine must give exactly.
+            return self.layers.check(sample, feeds, actual), actual
         error = _worst_error(actual, expected)
         # Two detectors that find nothing agree whatever they compute, so their scores must too.
         is_vacuous = self._built.executable.trace_layout is not None and any(

@@ -38,6 +38,14 @@ def main_output(outputs: Outputs, settings: Settings) -> Floats:
     return np.asarray(outputs[settings.get("output") or next(iter(outputs))], np.float32)
 
 
+def dequantized(outputs: Outputs, scales: Mapping[str, Sequence[float]]) -> dict[str, Any]:
+    """Return the real numbers of the outputs that have a scale and a zero point."""
+    real = dict(outputs)
+    for name, (scale, zero_point) in scales.items():
+        real[name] = (outputs[name].astype(np.float32) - np.float32(zero_point)) * np.float32(scale)
+    return real
+
+
 def batch_item(outputs: Outputs, settings: Settings, index: int, batch: int) -> Outputs:
     """Return one picture's part of outputs whose first axis is the batch."""
     return {

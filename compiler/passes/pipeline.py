@@ -28,6 +28,7 @@ from compiler.passes.rewrite_volumes import rewrite_volumes
 from compiler.passes.sink_transposes import sink_transposes
 from compiler.passes.upgrade_operators import upgrade_operators
 from compiler.passes.widen_floats import widen_floats
+from compiler.shapes import DOMAIN
 from sdk.errors import SightpackError
 from sdk.text import printable
 
@@ -68,6 +69,7 @@ REWRITTEN = (
         rewrite_open_forms.RULES,
     )
     - CORE
+    - {f"{DOMAIN}.CropAndResize", f"{DOMAIN}.JoinSequence"}  # only our own front ends write them
 )
 
 

@@ -14,7 +14,7 @@ from compiler.passes.axes import count_flags, flags_of, read_axes, without
 from compiler.passes.branches import LIKELY, build_if
 from compiler.passes.editing import Builder, Rule
 from compiler.passes.operators import COMPOSITE_REDUCTIONS, REDUCTIONS
-from compiler.passes.reading import as_dimensions
+from compiler.passes.reading import as_dimensions, read
 from compiler.passes.spans import Span
 from compiler.passes.values import (
     attribute,
@@ -22,12 +22,13 @@ from compiler.passes.values import (
     axis_of,
     constant,
     operand,
+    operands,
     optional_operand,
     rank_of,
     shape_of,
     size_of,
 )
-from compiler.shapes import DECLARED_RANK
+from compiler.shapes import DECLARED_RANK, DOMAIN, as_ir_shape
 
 
 def _reduction(build: Builder, node: ir.Node) -> ir.Value | None:
@@ -108,6 +109,16 @@ def _compress(build: Builder, node: ir.Node) -> ir.Value:
     return build.op("Gather", source, build.reshape(found, shape_of(found)[1:]), axis=axis)
 
 
+def _crop_and_resize(build: Builder, node: ir.Node) -> ir.Value:
+    """TensorFlow's, with channels first. Its last operand, the crops' size, becomes the shape."""
+    image, boxes, *_ = inputs = operands(node)
+    sides = as_dimensions(build, read(build, inputs[3], 2))
+    (crops,) = build.node(node.op_type, *inputs[:3], domain=DOMAIN, **attributes(node)).outputs
+    crops.dtype = image.dtype
+    crops.shape = as_ir_shape((shape_of(boxes)[0], shape_of(image)[1], *sides))
+    return crops
+
+
 # Each gets a node whose inputs have shapes and whose outputs have none yet.
 RULES: dict[str, Rule] = {
     **dict.fromkeys(REDUCTIONS | COMPOSITE_REDUCTIONS, _reduction),
@@ -115,6 +126,7 @@ RULES: dict[str, Rule] = {
     "Squeeze": _squeeze,
     "Range": _range,
     "Compress": _compress,
+    f"{DOMAIN}.CropAndResize": _crop_and_resize,
     **rewrite_attention.RULES,
     **rewrite_grids.RULES,
     **rewrite_integer_products.RULES,

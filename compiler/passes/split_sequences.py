@@ -33,6 +33,7 @@ from compiler.passes.values import (
     shape_of,
     size_of,
 )
+from compiler.shapes import DOMAIN
 
 # Each part of a sequence that is not packed is a node.
 _MOST_LISTED = 256
@@ -93,7 +94,9 @@ def _unbind(build: Builder, source: ir.Value, axis: int, keeps_axis: bool) -> ir
 def _concatenate(build: Builder, node: ir.Node) -> ir.Value:
     sequence, is_stack = operand(node, 0), attribute(node, "new_axis", 0)
     count, tensors = length_of(sequence), tensors_in(sequence)
-    build.require(dims.less(0, count), "is given an empty sequence")
+    # TensorFlow's arrays, which come as JoinSequence, may turn out to be empty.
+    if node.op_type == "ConcatFromSequence" or tensors is not None:
+        build.require(dims.less(0, count), "is given an empty sequence")
     axis = attribute(node, "axis")
     if tensors is not None:
         parts = [
@@ -120,8 +123,9 @@ def _concatenate(build: Builder, node: ir.Node) -> ir.Value:
 
 def _common_size(build: Builder, column: ir.Value) -> Dim:
     (least,), (most,) = (read(build, build.op(name, column)) for name in ("ReduceMin", "ReduceMax"))
-    build.require(dims.equal(least, most), "cannot join tensors of {} and {} elements", least, most)
-    return as_dimensions(build, [most])[0]
+    agree = dims.any_of(dims.equal(least, most), dims.equal(shape_of(column)[0], 0))
+    build.require(agree, "cannot join tensors of {} and {} elements", least, most)
+    return as_dimensions(build, [dims.maximum(most, 0)])[0]
 
 
 def _concatenate_in_turns(
@@ -139,4 +143,8 @@ def _concatenate_in_turns(
     return _from_front(build, joined, axis)
 
 
-RULES: dict[str, Rule] = {"SplitToSequence": _split, "ConcatFromSequence": _concatenate}
+RULES: dict[str, Rule] = {
+    "SplitToSequence": _split,
+    "ConcatFromSequence": _concatenate,
+    f"{DOMAIN}.JoinSequence": _concatenate,
+}

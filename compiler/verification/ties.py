@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 _STEPS = frozenset(
     """ArgMax ArgMin Ceil Equal Floor Greater GreaterOrEqual Less LessOrEqual Mod Round Sign
-    NonMaxSuppression NonZero ThresholdedRelu TopK Unique""".split()
+    NonMaxSuppression NonZero ThresholdedRelu TopK Unique CropAndResize""".split()
 )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from compiler.dims import estimate
+from compiler.kernels.cpu.crop_and_resize import crop_and_resize
 from compiler.kernels.cpu.grid_sample import PADDINGS, TAPS, Interpolation, grid_sample
 from compiler.kernels.cpu.roi_align import Pooling, roi_align
 from compiler.kernels.cpu.roi_pool import max_roi_pool
@@ -80,6 +81,17 @@ def lower_sample_pixels(lowering: Lowering, node: ir.Node) -> None:
     source, epilogue = _channels_last(lowering, source)
     how = Interpolation(normalized=False)
     lowering.launch(grid_sample(lowering.target, source, grid, how, epilogue))
+
+
+@lowers(f"{DOMAIN}.CropAndResize", takes_epilogue=True)
+def lower_crop_and_resize(lowering: Lowering, node: ir.Node) -> None:
+    source, boxes, images = map(lowering.view, node.inputs)
+    source, epilogue = _channels_last(lowering, source)
+    regions = epilogue.output.shape[0]
+    boxes, images = lowering.match(boxes, (regions, 4)), lowering.match(images, (regions,))
+    require_indices(lowering, images, source.shape[0], "box index", negative=False)
+    how = bool(attribute(node, "nearest")), float(attribute(node, "outside"))
+    lowering.launch(crop_and_resize(lowering.target, source, boxes, images, *how, epilogue))
 
 
 def _with_dense_channels(lowering: Lowering, image: View) -> View:

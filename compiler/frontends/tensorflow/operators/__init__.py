@@ -1,0 +1,13 @@
+"""The handlers of TensorFlow's operators. Importing them fills `nodes.HANDLERS`."""
+
+from compiler.frontends.tensorflow.operators import (  # noqa: F401
+    arithmetic,
+    arrays,
+    control,
+    images,
+    layers,
+    movement,
+    quantization,
+    slicing,
+    suppression,
+)

@@ -1,0 +1,201 @@
+"""TensorArrays and TensorLists.
+
+Either is a pair of values: a sequence of all that was written, in that order, and for each slot
+its place in the sequence, -1 while it is unwritten. A write only appends, so it is cheap in a loop.
+A TensorArray's pair travels in its flow, and its handle is an empty tuple.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from compiler.frontends.tensorflow.nodes import Node, UnsupportedFormError, converts, onnx_type
+from compiler.frontends.tensorflow.operators.control import write_if, write_while
+from compiler.frontends.tensorflow.writer import INT32, Writer
+from compiler.shapes import DOMAIN
+
+Array = tuple[str, str]
+
+
+def _empty(node: Node, size: Any, dtype: Any) -> Array:
+    slots = node.op("Expand", -1, node.reshape(size, [1]))
+    return node.op("SequenceEmpty", dtype=onnx_type(dtype)), slots
+
+
+def _from_rows(writer: Writer, rows: str) -> Array:
+    return writer.op("SplitToSequence", rows, keepdims=0), writer.count_to(writer.size(rows, 0))
+
+
+def _grown(writer: Writer, slots: str, last: str) -> str:
+    missing = writer.op("Sub", writer.op("Add", last, [1]), writer.sizes(slots))
+    return writer.op("Pad", slots, writer.join([0], writer.op("Max", missing, 0)), -1)
+
+
+def _write(writer: Writer, array: Array, index: str, value: str, grows: bool) -> Array:
+    items, slots = array
+    slots = _grown(writer, slots, index) if grows else slots
+    place = writer.reshape(writer.op("SequenceLength", items), [1])
+    slots = writer.op("ScatterElements", slots, writer.reshape(index, [1]), place)
+    return writer.op("SequenceInsert", items, value), slots
+
+
+def _scatter(writer: Writer, array: Array, indices: str, rows: str, grows: bool) -> Array:
+    def go_on(inner: Writer, values: list[Any]) -> list[Any]:
+        return [inner.op("Less", values[0], inner.size(indices, 0))]
+
+    def turn(inner: Writer, values: list[Any]) -> list[Any]:
+        index, row = (inner.op("Gather", source, values[0]) for source in (indices, rows))
+        return [inner.op("Add", values[0], 1), _write(inner, values[1], index, row, grows)]
+
+    written: Array = write_while(writer, [writer.value(0), array], go_on, turn)[1]
+    return written
+
+
+def _read(writer: Writer, array: Array, index: str) -> str:
+    return writer.op("SequenceAt", array[0], writer.op("Gather", array[1], index))
+
+
+def _gather(node: Node, items: str, slots: str) -> str:
+    """Unwritten slots give zeros."""
+    rows = node.op("JoinSequence", items, axis=0, new_axis=1, domain=DOMAIN)
+    return node.op("Gather", node.op("Pad", rows, [0, 1], None, [0]), slots)
+
+
+def _concatenate(node: Node, array: Array, dtype: Any) -> list[str]:
+    def go_on(inner: Writer, values: list[Any]) -> list[Any]:
+        return [inner.op("Less", values[0], inner.size(array[1], 0))]
+
+    def turn(inner: Writer, values: list[Any]) -> list[Any]:
+        index, ordered, lengths = values
+        item = _read(inner, array, index)
+        lengths = inner.join(lengths, inner.sizes(item, 0, 1))
+        return [inner.op("Add", index, 1), inner.op("SequenceInsert", ordered, item), lengths]
+
+    initial = [node.value(0), node.op("SequenceEmpty", dtype=onnx_type(dtype)), node.value([])]
+    _, ordered, lengths = write_while(node, initial, go_on, turn)
+    return [node.op("JoinSequence", ordered, axis=0, domain=DOMAIN), lengths]
+
+
+def _creator(handle: Any) -> Any:
+    while handle.op.type in ("Enter", "Switch", "Identity"):
+        handle = handle.op.inputs[0]
+    if handle.op.type != "TensorArrayV3":
+        raise UnsupportedFormError("an array that is chosen at run time")
+    return handle.op
+
+
+def _grows(node: Node) -> bool:
+    return bool(_creator(node.operation.inputs[0]).get_attr("dynamic_size"))
+
+
+@converts("TensorArrayV3")
+def _array(node: Node) -> Any:
+    return [(), _empty(node, node.integers(0), node.attribute("dtype"))]
+
+
+@converts("TensorArrayWriteV3")
+def _array_write(node: Node) -> Any:
+    return _write(node, node.inputs[3], node.integers(1), node.inputs[2], _grows(node))
+
+
+@converts("TensorArrayScatterV3")
+def _array_scatter(node: Node) -> Any:
+    indices, (rows, array) = node.integers(1), node.inputs[2:]
+    if node.operation.inputs[3].op.type != "TensorArrayV3" or _grows(node):
+        return _scatter(node, array, indices, rows, _grows(node))
+    items, places = _from_rows(node, rows)
+    return items, node.op("ScatterElements", array[1], indices, places)
+
+
+@converts("TensorArrayReadV3")
+def _array_read(node: Node) -> Any:
+    return _read(node, node.inputs[2], node.integers(1))
+
+
+@converts("TensorArrayGatherV3")
+def _array_gather(node: Node) -> Any:
+    items, slots = node.inputs[2]
+    return _gather(node, items, node.op("Gather", slots, node.integers(1)))
+
+
+@converts("TensorArrayConcatV3")
+def _array_concat(node: Node) -> Any:
+    return _concatenate(node, node.inputs[1], node.attribute("dtype"))
+
+
+@converts("TensorArraySizeV3 TensorListLength")
+def _length(node: Node) -> Any:
+    return node.cast(node.size(node.inputs[-1][1], 0), INT32)
+
+
+@converts("TensorListReserve EmptyTensorList")
+def _list(node: Node) -> Any:
+    size = node.integers(1) if node.type == "TensorListReserve" else 0
+    return _empty(node, size, node.attribute("element_dtype"))
+
+
+@converts("TensorListFromTensor")
+def _list_from_tensor(node: Node) -> Any:
+    return _from_rows(node, node.inputs[0])
+
+
+@converts("TensorListSetItem")
+def _list_set(node: Node) -> Any:
+    grows = node.attribute("resize_if_index_out_of_bounds", False)
+    return _write(node, node.inputs[0], node.integers(1), node.inputs[2], grows)
+
+
+@converts("TensorListPushBack")
+def _list_push(node: Node) -> Any:
+    (items, slots), value = node.inputs
+    place = node.reshape(node.op("SequenceLength", items), [1])
+    return node.op("SequenceInsert", items, value), node.join(slots, place)
+
+
+@converts("TensorListPopBack")
+def _list_pop(node: Node) -> Any:
+    items, slots = array = node.inputs[0]
+    return [(items, node.op("Slice", slots, [0], [-1])), _read(node, array, node.value(-1))]
+
+
+@converts("TensorListResize")
+def _list_resize(node: Node) -> Any:
+    items, slots = node.inputs[0]
+    change = node.op("Sub", node.integers(1), node.sizes(slots))
+    return items, node.op("Pad", slots, node.join([0], change), -1)
+
+
+@converts("TensorListScatterIntoExistingList")
+def _list_scatter(node: Node) -> Any:
+    return _scatter(node, node.inputs[0], node.integers(2), node.inputs[1], grows=True)
+
+
+@converts("TensorListGetItem")
+def _list_get(node: Node) -> Any:
+    """An unwritten slot gives zeros, where the list states their shape."""
+    array, index, shape = node.inputs[0], node.integers(1), node.operation.outputs[0].shape
+    if not shape.is_fully_defined():
+        return _read(node, array, index)
+    zero = np.zeros((), node.attribute("element_dtype").as_numpy_dtype)
+    return write_if(
+        node,
+        node.op("Less", node.op("Gather", array[1], index), 0),
+        lambda inner: [inner.op("Expand", zero, shape.as_list())],
+        lambda inner: [_read(inner, array, index)],
+    )
+
+
+@converts("TensorListStack")
+def _list_stack(node: Node) -> Any:
+    return _gather(node, *node.inputs[0])
+
+
+@converts("TensorListGather")
+def _list_gather(node: Node) -> Any:
+    items, slots = node.inputs[0]
+    return _gather(node, items, node.op("Gather", slots, node.integers(1)))
+
+
+@converts("TensorListConcat TensorListConcatV2")
+def _list_concat(node: Node) -> Any:
+    return _concatenate(node, node.inputs[0], node.attribute("element_dtype"))

@@ -1,0 +1,107 @@
+"""TensorFlow's CropAndResize."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tvm import tirx
+
+from compiler.dims import is_static
+from compiler.kernels.builder import Kernel, KernelBuilder
+from compiler.kernels.cpu.coordinates import rounded, to_index
+from compiler.kernels.epilogue import Epilogue, Writer
+from compiler.kernels.expressions import (
+    Expr,
+    Index,
+    all_of,
+    as_index,
+    cast,
+    clamp,
+    constant,
+    minimum,
+    select,
+    splat,
+)
+from compiler.targets import Target
+from compiler.views import View
+
+_VECTORS = 4
+
+
+class _Tap(NamedTuple):
+    inside: Expr
+    low: Index
+    high: Index
+    fraction: Expr
+
+
+def crop_and_resize(
+    target: Target,
+    source: View,
+    boxes: View,
+    images: View,
+    nearest: bool,
+    outside: float,
+    epilogue: Epilogue,
+) -> Kernel:
+    """Source and result are channels-last. A box is top, left, bottom and right, as fractions."""
+    kernel = KernelBuilder("crop_and_resize", target)
+    data, corners, batch = map(kernel.bind, (source, boxes, images))
+    writer = Writer(kernel, epilogue)
+    regions, rows, columns, channels = writer.output.shape
+    lanes = kernel.lanes(source.dtype) * (_VECTORS if is_static(source.shape[3]) else 1)
+
+    with kernel.parallel([regions, rows], epilogue.output.size * 4) as (region, row):
+        image = kernel.let(cast(batch.load([region]), "int64"))
+        top, left, bottom, right = (kernel.let(corners.load([region, at])) for at in range(4))
+        down = _tap(kernel, top, bottom, row, rows, data.shape[1], nearest)
+        with kernel.loop(columns) as column:
+            across = _tap(kernel, left, right, column, columns, data.shape[2], nearest)
+
+            def sample(channel: Index, width: int) -> None:
+                def along(y: Index) -> Expr:
+                    first, second = (
+                        kernel.let(data.load([image, y, x, channel], width))
+                        for x in (across.low, across.high)
+                    )
+                    return kernel.let(first + (second - first) * splat(across.fraction, width))
+
+                if nearest:
+                    value = data.load([image, down.low, across.low, channel], width)
+                else:
+                    upper = along(down.low)
+                    value = upper + (along(down.high) - upper) * splat(down.fraction, width)
+                writer.write([region, row, column, channel], value, width)
+
+            def fill(channel: Index, width: int) -> None:
+                value = splat(constant(outside, source.dtype), width)
+                writer.write([region, row, column, channel], value, width)
+
+            kernel.branch(
+                all_of(down.inside, across.inside),
+                lambda: kernel.for_vectors(channels, channels, lanes, sample),
+                lambda: kernel.for_vectors(channels, channels, lanes, fill),
+            )
+    return kernel.finish()
+
+
+def _tap(
+    kernel: KernelBuilder,
+    start: Expr,
+    end: Expr,
+    number: Index,
+    count: Index,
+    size: Index,
+    nearest: bool,
+) -> _Tap:
+    """Rounds as TensorFlow does: that decides whether a box ending at 1 keeps its last row."""
+    last, gaps = (kernel.let(cast(as_index(n) - 1, "float32")) for n in (size, count))
+    step = rounded(kernel, rounded(kernel, (end - start) * last) / rounded(kernel, gaps))
+    spaced = rounded(kernel, start * last) + rounded(kernel, cast(number, "float32") * step)
+    at = kernel.let(select(gaps > 0.0, spaced, (start + end) * 0.5 * last))
+    low = kernel.let(clamp(to_index(kernel, at), 0, as_index(size) - 1))
+    fraction = kernel.let(at - cast(low, "float32"))
+    if nearest:
+        low = kernel.let(low + cast(fraction >= 0.5, "int64"))
+    inside = tirx.And(at >= 0.0, at <= last)
+    return _Tap(inside, low, kernel.let(minimum(low + 1, as_index(size) - 1)), fraction)

@@ -66,7 +66,12 @@ def evaluate(node: ir.Node) -> list[Array] | None:
         return None
     with np.errstate(all="ignore"):
         shortcut = _SHORTCUTS.get(node.op_type)
-        results = [shortcut(node, *arrays)] if shortcut else _run_onnx_reference(node)
+        try:
+            results = [shortcut(node, *arrays)] if shortcut else _run_onnx_reference(node)
+        except IndexError:
+            if kind(node) not in INDEXING:
+                raise
+            return None  # The kernel reports the index, should the node ever run.
         return [
             np.asarray(result).astype(dtype_of(value).numpy(), copy=False)
             for value, result in zip(node.outputs, results, strict=True)

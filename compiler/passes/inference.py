@@ -108,6 +108,8 @@ def _infer_with_onnx(node: ir.Node) -> None:
         tensor = value.const_value
         if tensor is not None and len(tensor.shape) <= 1 and tensor.size <= _LONGEST_SHAPE_OPERAND:
             data[value.name] = ir.serde.serialize_tensor(tensor)
+    if node.op_type == "TopK":
+        data = {}  # ONNX's inference refuses a k of 0, which an empty input leads to.
     schema = onnx.defs.get_schema(node.op_type)
     inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, data)
     for value in node.outputs:

@@ -12,6 +12,7 @@ from compiler.passes.editing import Builder, Rule
 from compiler.passes.rewrite_positions import positions
 from compiler.passes.spans import Span
 from compiler.passes.values import (
+    OpenFormError,
     attribute,
     attributes,
     constant,
@@ -24,10 +25,12 @@ from compiler.passes.values import (
 )
 
 
-def _split_heads(build: Builder, value: ir.Value, count: int) -> ir.Value:
+def _split_heads(build: Builder, value: ir.Value, count: int | None) -> ir.Value:
     """As (batch, heads, length, depth)."""
     if rank_of(value) == 4:
         return value
+    if rank_of(value) != 3 or not count:
+        raise OpenFormError("inputs that have neither 4 dimensions, nor 3 and a number of heads")
     batch, length, width = shape_of(value)
     split = build.reshape(value, (batch, length, count, dims.floor_div(width, count)))
     return build.transpose(split, (0, 2, 1, 3))

@@ -36,7 +36,8 @@ def _affine_grid(build: Builder, node: ir.Node) -> ir.Value:
     grid = columns.pop()
     for axis, (size, column) in enumerate(zip(sizes, reversed(columns), strict=True)):
         if attribute(node, "align_corners"):
-            first, span = 0, dims.maximum(size - 1, 1)
+            # ONNX does not say which corner a lone pixel is. ONNX Runtime takes the far one.
+            first, span = 2 * dims.equal(size, 1), dims.maximum(size - 1, 1)
         else:
             first, span = 1, size
         doubled = build.op("Add", build.op("Mul", positions(build, size, count - axis), 2), first)

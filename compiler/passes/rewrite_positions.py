@@ -9,6 +9,7 @@ from compiler.passes.editing import Builder, Rule
 from compiler.passes.reading import as_dimensions, read
 from compiler.passes.spans import Span
 from compiler.passes.values import (
+    OpenFormError,
     attribute,
     axis_of,
     dtype_of,
@@ -29,6 +30,8 @@ def positions(build: Builder, count: Dim, trailing: int = 0) -> ir.Value:
 
 def _diagonals(build: Builder, matrices: ir.Value) -> ir.Value:
     """Each element's distance above the main diagonal."""
+    if rank_of(matrices) < 2:
+        raise OpenFormError("an input of fewer than 2 dimensions")
     rows, columns = shape_of(matrices)[-2:]
     return build.op("Sub", positions(build, columns), positions(build, rows, 1))
 

@@ -7,6 +7,7 @@ _QUANTIZED = "8-bit integers."
 _SEQUENCE = "Inside the graph only."
 
 LIMITS = {
+    "AffineGrid": "With `align_corners`, a lone pixel is at 1, as in ONNX Runtime.",
     "Attention": "`softmax_precision` is ignored: float32 or float64 is used.",
     "AveragePool": f"{_PLANES} {_SAME} With `ceil_mode`, taps beyond the padding do not count, as "
     "in ONNX Runtime. ONNX's reference counts them, and that form with dilations is refused.",

@@ -48,7 +48,7 @@ def center_crop_pad(g):
 
 def affine_grid(g):
     batch, count = between(g, 1, 3), between(g, 2, 3)
-    size = _given(g, [batch, 3, *_each(g, count, 2, 9)])
+    size = _given(g, [batch, 3, *_each(g, count, 1, 6)])
     return g.AffineGrid(g.input(batch, count, count + 1), size, align_corners=between(g, 0, 1))
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from compiler import compile_model
+from compiler import UnsupportedOperatorError, compile_model
 from sdk import InputError, load_model
 from tests.compiler.operators.running import compile_and_run
 from tests.support.graphs import Graph, mismatches, run_onnxruntime
@@ -49,6 +49,33 @@ def test_an_index_out_of_range_is_an_error_and_the_model_stays_usable(tmp_path, 
             assert f"{op_type} node '{name}'" in str(caught.value)
             assert f"index {bad} is out of range for an axis of size 5" in str(caught.value)
         assert not mismatches(g.model(), model.run(g.feeds), run_onnxruntime(g.model(), g.feeds))
+
+
+def test_a_constant_index_out_of_range_is_reported_like_any_other(tmp_path):
+    g = Graph()
+    g.output(g.Add(g.input(1), g.GatherND(np.float32([1, 2]), [[5]], name="pick")))
+    with pytest.raises(InputError, match="'pick': index 5 is out of range for an axis of size 2"):
+        compile_and_run(g.model(), g.feeds, tmp_path)
+
+
+def test_top_k_of_nothing_is_empty(tmp_path):
+    g = Graph()
+    g.output(*g.TopK(g.input(3, 2), [0], outputs=2))
+    results = compile_and_run(g.model(), g.feeds, tmp_path).values()
+    assert [result.shape for result in results] == [(3, 0), (3, 0)]
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda g: g.Trilu(g.input(3)), "Trilu with an input of fewer than 2"),
+        (lambda g: g.Attention(*[g.input(1, 4, 8)] * 3), "Attention with .* a number of heads"),
+    ],
+)
+def test_a_malformed_node_is_refused_with_the_reason(tmp_path, make, reason):
+    g = Graph(24)
+    with pytest.raises(UnsupportedOperatorError, match=reason):
+        compile_and_run(g.output(make(g)).model(), g.feeds, tmp_path)
 
 
 def test_wild_boxes_neither_hang_roi_align_nor_disturb_other_boxes(tmp_path):

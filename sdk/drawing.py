@@ -31,6 +31,10 @@ def draw_result(canvas: Image.Image, result: Result) -> None:
         f"{printable(label)[:_MAX_LABEL_LETTERS]} {score:.2f}"
         for label, score in zip(result.labels, result.scores)
     ]
+    if result.class_map is not None:
+        for class_id, colour in zip(result.class_ids, colours):
+            _tint(canvas, result.class_map == class_id, colour)
+        _outline(canvas, result.class_map)
     if result.boxes is None:
         for row, (caption, colour) in enumerate(zip(captions, colours)):
             pen.caption(0, row * pen.caption_height, caption, colour)
@@ -50,6 +54,14 @@ def _tint(canvas: Image.Image, mask: NDArray[np.bool_], colour: Colour) -> None:
     if rows:
         opacity = mask[rows[0] : rows[-1] + 1].astype(np.uint8) * _MASK_OPACITY
         canvas.paste(colour, (0, rows[0], canvas.width, rows[-1] + 1), Image.fromarray(opacity))
+
+
+def _outline(canvas: Image.Image, classes: NDArray[np.int32]) -> None:
+    """Borders tell classes apart where the photo's own colours drown their tints."""
+    borders = np.zeros(classes.shape, bool)
+    borders[1:] = classes[1:] != classes[:-1]
+    borders[:, 1:] |= classes[:, 1:] != classes[:, :-1]
+    canvas.paste("white", mask=Image.fromarray(borders))
 
 
 class _Pen:

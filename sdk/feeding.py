@@ -10,7 +10,7 @@ import numpy as np
 from sdk import memory
 from sdk.executor import Executor, Tensors
 from sdk.memory import Bytes
-from sdk.picture_input import fixed_batch, tensor_shape
+from sdk.picture_input import fixed_batch, mask_shape, tensor_shape
 from sdk.preprocess import StagedPicture
 from sdk.sessions import Session
 from sdk.tensors import checked_inputs
@@ -54,4 +54,7 @@ def _feeds(
         sizes += [canvas] * (batch - len(pictures))
         size_spec = executor.inputs[preprocess.size_input]
         feeds[size_spec.name] = np.array(sizes, size_spec.dtype)
+    if preprocess.mask_input is not None:
+        mask_spec = executor.inputs[preprocess.mask_input]
+        feeds[mask_spec.name] = np.ones(mask_shape(mask_spec, batch, *canvas), mask_spec.dtype)
     return feeds

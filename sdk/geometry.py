@@ -37,18 +37,21 @@ def place(preprocess: Preprocess, height: int, width: int) -> Placement:
     canvas_height, canvas_width = preprocess.height, preprocess.width
     fit = min(canvas_height / height, canvas_width / width)
     top = left = 0
-    if preprocess.resize == "stretch":
-        rows, columns = canvas_height, canvas_width
-    elif preprocess.resize == "top-left":  # YOLOX truncates.
+    if preprocess.resize == "top-left":  # YOLOX truncates.
         rows, columns = max(1, int(height * fit)), max(1, int(width * fit))
     elif preprocess.resize == "letterbox":  # Ultralytics rounds, and pads more below than above.
         rows, columns = max(1, round(height * fit)), max(1, round(width * fit))
         top, left = (canvas_height - rows) // 2, (canvas_width - columns) // 2
-    elif preprocess.resize == "center-crop":  # As torchvision's Resize and CenterCrop.
+    elif preprocess.resize in ("center-crop", "stretch"):  # As torchvision's Resize and CenterCrop.
         rows = _uncropped(canvas_height, preprocess.crop_fraction)
         columns = _uncropped(canvas_width, preprocess.crop_fraction)
-        rows, columns = max(rows, columns * height // width), max(columns, rows * width // height)
-        top, left = -round((rows - canvas_height) / 2), -round((columns - canvas_width) / 2)
+        if preprocess.resize == "center-crop":
+            rows, columns = (
+                max(rows, columns * height // width),
+                max(columns, rows * width // height),
+            )
+        margins = (rows - canvas_height) / 2, (columns - canvas_width) / 2
+        top, left = (-(int(m) if preprocess.crop_rounding == "down" else round(m)) for m in margins)
     else:
         raise PackageError(
             f"This release does not know the resize mode {quoted([preprocess.resize])}. "

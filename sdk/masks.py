@@ -43,8 +43,8 @@ def paint(masks: Sequence[SoftMask], placement: Placement) -> NDArray[np.bool_]:
     """Sample each map once, bilinearly, at the centres of the picture's pixels in its bounds."""
     painted = np.zeros((len(masks), placement.height, placement.width), bool)
     for mask, picture in zip(masks, painted):
-        columns = _samples(mask, 0, placement.width, placement.resized_width, placement.left)
-        rows = _samples(mask, 1, placement.height, placement.resized_height, placement.top)
+        columns = samples_along(mask, 0, placement.width, placement.resized_width, placement.left)
+        rows = samples_along(mask, 1, placement.height, placement.resized_height, placement.top)
         if columns is None or rows is None:
             continue
         values = mask.values[rows.cells, columns.cells]
@@ -52,12 +52,14 @@ def paint(masks: Sequence[SoftMask], placement: Placement) -> NDArray[np.bool_]:
             if mask.coefficients is not None:
                 # Not matmul, whose BLAS threads would spin on the model's cores.
                 values = np.einsum("yxc,c->yx", values, mask.coefficients)
-            values = _mixed(_mixed(values.T, columns).T, rows)
+            values = mixed(mixed(values.T, columns).T, rows)
             np.greater(values, mask.threshold, out=picture[rows.pixels, columns.pixels])
     return painted
 
 
-def _samples(mask: SoftMask, axis: int, size: int, resized: int, offset: int) -> _Samples | None:
+def samples_along(
+    mask: SoftMask, axis: int, size: int, resized: int, offset: int
+) -> _Samples | None:
     """Axis 0 is x and 1 is y, as in a rectangle."""
     zoom, count = resized / size, mask.values.shape[1 - axis]
     first, stop = (
@@ -75,10 +77,10 @@ def _samples(mask: SoftMask, axis: int, size: int, resized: int, offset: int) ->
     return _Samples(slice(first, stop), cells, before - before[0], after - before[0], weights)
 
 
-def _mixed(values: Floats, samples: _Samples) -> Floats:
+def mixed(values: Floats, samples: _Samples) -> Floats:
     values = np.ascontiguousarray(values)
-    low, mixed = values[samples.before], values[samples.after]
-    mixed -= low
-    mixed *= samples.weights[:, None]
-    mixed += low
-    return mixed
+    low, blend = values[samples.before], values[samples.after]
+    blend -= low
+    blend *= samples.weights[:, None]
+    blend += low
+    return blend

@@ -17,6 +17,8 @@ LARGEST_SIDE = 8192
 _BATCH_PIXELS = 4 * 640 * 640
 # Heads that take their best 300 anchors need at least that many.
 _LEAST_TRIMMED_SIDE = 96
+# These keep a sliver of a picture from vanishing, or from taking all memory.
+_LEAST_EDGE, _MOST_ELONGATED = 32, 4
 
 
 def sides_of(spec: TensorSpec, layout: str) -> tuple[int | str, ...]:
@@ -46,6 +48,12 @@ def tensor_shape(preprocess: Preprocess, spec: TensorSpec, pictures: int) -> tup
             f"input {quoted([spec.name])} ({printable(str(spec))}). Compile the model again."
         )
     return shape
+
+
+def mask_shape(spec: TensorSpec, batch: int, height: int, width: int) -> tuple[int, ...]:
+    """Some exports fix the size of the pixel mask, which the model resizes anyway."""
+    wanted = batch, height, width
+    return tuple(size if isinstance(size, int) else n for size, n in zip(spec.shape, wanted))
 
 
 def fixed_batch(spec: TensorSpec) -> int | None:
@@ -85,13 +93,17 @@ def with_input_size(preprocess: Preprocess, spec: TensorSpec, input_size: Any) -
             "are open."
         )
     sizing = "whole" if is_pair else preprocess.sizing
-    return replace(preprocess, height=height, width=width, sizing=sizing)
+    longest = preprocess.longest_edge and preprocess.longest_edge * height // preprocess.height
+    return replace(preprocess, height=height, width=width, sizing=sizing, longest_edge=longest)
 
 
 def fit(
     preprocess: Preprocess, spec: TensorSpec, height: int, width: int
 ) -> tuple[Preprocess, Placement]:
     """Return the recipe with the input size that this picture gets, and the picture's place."""
+    if preprocess.sizing == "edges":
+        rows, columns = _by_edges(preprocess, height, width)
+        preprocess = replace(preprocess, height=rows, width=columns, sizing="whole")
     placement = place(preprocess, height, width)
     if preprocess.sizing == "whole":
         return preprocess, placement
@@ -107,6 +119,20 @@ def fit(
     if preprocess.resize == "letterbox":
         placement = placement._replace(top=(rows - used[0]) // 2, left=(columns - used[1]) // 2)
     return replace(preprocess, height=rows, width=columns), placement
+
+
+def _by_edges(preprocess: Preprocess, height: int, width: int) -> tuple[int, int]:
+    """The size that DETR's processor gives a picture, rounded as it rounds."""
+    short, long = sorted((height, width))
+    longest = min(preprocess.longest_edge or _MOST_ELONGATED * preprocess.height, LARGEST_SIDE)
+    target: float = preprocess.height
+    if long / short * target > longest:
+        target = longest * short / long
+    if round(target) != short:
+        short, long = round(target), int(target * long / short)
+    stride = preprocess.stride
+    short, long = (max(side, _LEAST_EDGE, stride) // stride * stride for side in (short, long))
+    return (short, long) if height <= width else (long, short)
 
 
 def _is_side(value: Any) -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from sdk.class_maps import Segmentation, class_map, class_masks, classes_by_area
 from sdk.decoders import find_decoder, settings_for
-from sdk.decoders.base import Decoded, dequantized
+from sdk.decoders.base import Decoded, Indices, dequantized
 from sdk.errors import InputError
 from sdk.executor import Executor
 from sdk.feeding import run_pictures
@@ -29,7 +30,8 @@ class Predictor:
         self, executor: Executor, recipe: Recipe, labels: Sequence[str], options: Mapping[str, Any]
     ) -> None:
         preprocess = recipe.preprocess
-        if executor.inputs.keys() != {preprocess.input, preprocess.size_input} - {None}:
+        filled = {preprocess.input, preprocess.size_input, preprocess.mask_input} - {None}
+        if executor.inputs.keys() != filled:
             raise InputError(
                 f"A picture cannot fill all of the inputs {quoted(executor.inputs)}. Call run()."
             )
@@ -77,7 +79,13 @@ class Predictor:
         if batch:
             yield batch
 
-    def _result(self, decoded: Decoded, placement: Placement) -> Result:
+    def _result(self, decoded: Decoded | Segmentation, placement: Placement) -> Result:
+        size = placement.width, placement.height
+        if isinstance(decoded, Segmentation):
+            classes = class_map(decoded, placement)
+            present, shares = classes_by_area(classes)
+            build = partial(class_masks, classes, present)
+            return Result(present, self._names(present), shares, None, size, build, classes)
         class_ids, scores, boxes, masks = decoded
         build_masks = None
         if boxes is not None:
@@ -89,7 +97,8 @@ class Predictor:
             class_ids, scores, boxes = class_ids[inside], scores[inside], boxes[inside]
             if masks is not None:
                 build_masks = partial(paint, [masks[i] for i in inside.tolist()], placement)
+        return Result(class_ids, self._names(class_ids), scores, boxes, size, build_masks)
+
+    def _names(self, class_ids: Indices) -> list[str]:
         names = self._labels
-        labels = [names[i] if i < len(names) else str(i) for i in class_ids.tolist()]
-        size = placement.width, placement.height
-        return Result(class_ids, labels, scores, boxes, size, build_masks)
+        return [names[i] if i < len(names) else str(i) for i in class_ids.tolist()]

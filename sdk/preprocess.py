@@ -17,7 +17,12 @@ from sdk.text import quoted
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_PILLOW_FILTERS = {"antialiased-bilinear": "BILINEAR", "antialiased-bicubic": "BICUBIC"}
+_PILLOW_FILTERS = {
+    "nearest": "NEAREST",
+    "antialiased-bilinear": "BILINEAR",
+    "antialiased-bicubic": "BICUBIC",
+    "antialiased-lanczos": "LANCZOS",
+}
 # Beyond this many canvases, only the visible part of a long, thin picture is resized.
 _MAX_RESIZED_CANVASES = 16
 

@@ -25,9 +25,10 @@ class Result:
     Attributes:
         class_ids: int64 (N,), indices into the model's labels.
         labels: N names; the ids as text if the package has no labels.
-        scores: float32 (N,).
-        boxes: float32 (N, 4), x1 y1 x2 y2 in pixels of the upright picture; None for classifiers.
+        scores: float32 (N,); in semantic segmentation, each class's share of the picture.
+        boxes: float32 (N, 4), x1 y1 x2 y2 in pixels of the upright picture; None without objects.
         image_size: the upright picture's width and height.
+        class_map: int32 (height, width), each pixel's class in semantic segmentation; else None.
     """
 
     def __init__(
@@ -38,12 +39,14 @@ class Result:
         boxes: NDArray[np.float32] | None,
         image_size: tuple[int, int],
         build_masks: Callable[[], NDArray[np.bool_]] | None = None,
+        class_map: NDArray[np.int32] | None = None,
     ) -> None:
         self.class_ids = class_ids
         self.labels = labels
         self.scores = scores
         self.boxes = boxes
         self.image_size = image_size
+        self.class_map = class_map
         self._build_masks = build_masks
         self._masks: NDArray[np.bool_] | None = None
 
@@ -79,7 +82,7 @@ class Result:
         return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return everything but the masks as plain values, ready for JSON."""
+        """Return everything but the masks and the class map as plain values, ready for JSON."""
         return {
             "image_size": list(self.image_size),
             "class_ids": self.class_ids.tolist(),

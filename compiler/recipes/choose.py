@@ -9,6 +9,7 @@ from functools import partial
 
 from compiler.errors import CompileError
 from compiler.recipes.classifier import NORMALISATIONS, match_classifier
+from compiler.recipes.detr import match_detr
 from compiler.recipes.end2end import match_end2end
 from compiler.recipes.evidence import Evidence, Probe
 from compiler.recipes.image_input import find_image_input
@@ -16,6 +17,7 @@ from compiler.recipes.labels import choose_labels, labels_from_metadata, labels_
 from compiler.recipes.match import Match, Misfit, NearMiss
 from compiler.recipes.open_dimensions import settle_open_dimensions
 from compiler.recipes.quantized import in_real_numbers, read_scales
+from compiler.recipes.segmentation import match_segmentation
 from compiler.recipes.torchvision_detection import match_torchvision
 from compiler.recipes.yolov3_nms import match_yolov3_nms
 from compiler.recipes.yolov5 import match_yolov5
@@ -27,9 +29,10 @@ from sdk.text import printable
 
 Matcher = Callable[[Evidence], Match]
 
-# `auto` tries these in order, and then a classifier.
+# `auto` tries these in order, and then semantic segmentation and a classifier.
 _DETECTORS: dict[str, Matcher] = {
     "torchvision-detection": match_torchvision,
+    "detr": match_detr,
     "yolo-end2end": match_end2end,
     "yolox": match_yolox,
     "yolov5": match_yolov5,
@@ -42,6 +45,7 @@ _NAMED: dict[str, Matcher] = {
     "yolo11": match_yolov8,
     "yolo11-seg": _DETECTORS["yolov8-seg"],
     "yolov3-nms": match_yolov3_nms,
+    "semantic-segmentation": match_segmentation,
 }
 RECIPE_NAMES = ("auto", "raw", *_NAMED)
 
@@ -74,6 +78,10 @@ def choose_recipe(
             raise Misfit("the model has 2 inputs, not one picture")
         match = _NAMED[name](evidence) if evidence.named else _recognise(evidence)
         preprocess, size_notes = settle_open_dimensions(evidence, match)
+        if image.mask_input:
+            if preprocess.resize not in ("stretch", "center-crop"):
+                raise Misfit("the model has 2 inputs, not one picture")
+            preprocess = replace(preprocess, mask_input=image.mask_input.name)
     except Misfit as misfit:
         if name != "auto":
             raise CompileError(
@@ -109,7 +117,7 @@ def _recognise(evidence: Evidence) -> Match:
     if evidence.image.size_input:
         return match_yolov3_nms(evidence)
     reason = Misfit(f"its outputs are {evidence.describe_outputs()}")
-    for matcher in (*_DETECTORS.values(), match_classifier):
+    for matcher in (*_DETECTORS.values(), match_segmentation, match_classifier):
         try:
             return matcher(evidence)
         except NearMiss as near_miss:
@@ -131,9 +139,14 @@ def _describe_preprocess(preprocess: Preprocess) -> str:
         "center-crop": f"the central {100 * preprocess.crop_fraction:g}%",
         "stretch": "stretched",
     }[preprocess.resize]
+    if preprocess.resize == "stretch" and preprocess.crop_fraction < 1:
+        placing += f", the central {100 * preprocess.crop_fraction:g}%"
     channels = "grey" if preprocess.channels == "L" else preprocess.channels
     bound = "" if preprocess.sizing == "whole" else "up to "
+    size = f"{bound}{preprocess.height}x{preprocess.width}"
+    if preprocess.sizing == "edges":
+        size, placing = "their own shape,", f"scaled to a shorter side of {preprocess.height}"
     return (
-        f"{bound}{preprocess.height}x{preprocess.width} {channels} ({preprocess.layout}), "
+        f"{size} {channels} ({preprocess.layout}), "
         f"{placing}, (pixel - {numbers(preprocess.mean)}) / {numbers(preprocess.std)}"
     )

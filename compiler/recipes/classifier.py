@@ -10,7 +10,9 @@ from typing import Literal
 import numpy as np
 
 from compiler.recipes.evidence import Evidence, fixed_shape, within_0_and_1
+from compiler.recipes.image_input import ImageInput
 from compiler.recipes.match import FLOATS, Match, Misfit, NearMiss, describe
+from compiler.recipes.processor import declared_preprocess
 from sdk.manifest import TensorSpec
 from sdk.recipe import Preprocess, Recipe
 
@@ -40,7 +42,7 @@ def match_classifier(evidence: Evidence, name: str = "") -> Match:
     output = _find_scores(evidence)
     classes = _class_count(output)
     activation, meaning = _read_scores(evidence, output)
-    notes = []
+    notes: list[str] = []
     labelled = evidence.label_count == classes or classes in (1000, 1001)
     if not (evidence.named or labelled or activation == "none"):
         if math.isclose(np.linalg.norm(evidence.answer(output, -1, 1)), 1, abs_tol=1e-3):
@@ -56,6 +58,7 @@ def match_classifier(evidence: Evidence, name: str = "") -> Match:
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         declared = None
         notes.append("Ignored the model's metadata entry 'pretrained_cfg': it is not as timm's.")
+    declared = declared or declared_preprocess(evidence.metadata, evidence.image, preprocess, notes)
     if declared and name:
         # The flag settles the normalisation; resizing is still the model's own.
         flagged = preprocess
@@ -140,8 +143,7 @@ def _likely_normalisation(evidence: Evidence, classes: int) -> str:
     return "imagenet-minus-1-to-1" if classes == 1001 else "imagenet"
 
 
-def _usual_preprocess(evidence: Evidence, normalisation: Normalisation) -> Preprocess:
-    image = evidence.image
+def whole_picture(image: ImageInput, normalisation: Normalisation) -> Preprocess:
     mean, std = image.scaling(normalisation.mean, normalisation.std)
     return Preprocess(
         input=image.spec.name,
@@ -149,10 +151,18 @@ def _usual_preprocess(evidence: Evidence, normalisation: Normalisation) -> Prepr
         width=image.width,
         layout=image.layout,
         channels="L" if image.channels == 1 else normalisation.channels,
-        resize="center-crop",
+        resize="stretch",
         interpolation="antialiased-bilinear",
         mean=mean,
         std=std,
+    )
+
+
+def _usual_preprocess(evidence: Evidence, normalisation: Normalisation) -> Preprocess:
+    image = evidence.image
+    return replace(
+        whole_picture(image, normalisation),
+        resize="center-crop",
         crop_fraction=0.875 if min(image.height, image.width) >= SMALLEST_CROPPED_SIZE else 1.0,
     )
 

@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from compiler.errors import CompileError
 from compiler.recipes.image_input import ImageInput
 from compiler.recipes.match import FLOATS, NearMiss, describe
+from compiler.recipes.processor import read_processor
 from sdk.executor import Tensors
 from sdk.manifest import TensorSpec
+from sdk.picture_input import mask_shape
 from sdk.text import printable
 
 Probe = Callable[[Tensors], Tensors]
@@ -57,7 +59,9 @@ class Evidence:
         return ", ".join(map(describe, self.outputs[:4])) + more
 
     def stated_size(self) -> tuple[int, int] | None:
-        """The height and width in Ultralytics' or timm's metadata."""
+        """The height and width in Ultralytics', timm's or transformers' metadata."""
+        if processor := read_processor(self.metadata):
+            return processor.height, processor.width
         timm = re.search(r'"input_size"\s*:\s*\[(.*?)]', self.metadata.get("pretrained_cfg", ""))
         text = self.metadata.get("imgsz") or (timm[1] if timm else "")
         sides = [int(number) for number in re.findall(r"\d{1,9}", text)][-2:]
@@ -121,6 +125,9 @@ class Evidence:
         if image.size_input:
             sizes = np.tile([image.height, image.width], (image.batch, 1))
             feeds[image.size_input.name] = sizes.astype(image.size_input.dtype)
+        if mask := image.mask_input:
+            shape = mask_shape(mask, image.batch, image.height, image.width)
+            feeds[mask.name] = np.ones(shape, mask.dtype)
         return feeds
 
 

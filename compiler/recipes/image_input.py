@@ -32,6 +32,8 @@ class ImageInput:
     size_input: TensorSpec | None = None
     # The scale and the zero point of an 8-bit input.
     quantization: tuple[float, float] | None = None
+    # A second input that marks the pixels that are not padding.
+    mask_input: TensorSpec | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -91,7 +93,9 @@ class ImageInput:
 def find_image_input(inputs: Sequence[TensorSpec]) -> ImageInput:
     sizes = [spec for spec in inputs if spec.shape[1:] == (2,) and spec.dtype != "bool"]
     size_input = sizes[0] if len(inputs) == 2 and len(sizes) == 1 else None
-    pictures = [spec for spec in inputs if spec is not size_input]
+    masks = [spec for spec in inputs if len(spec.shape) == 3 and spec.name == "pixel_mask"]
+    mask_input = masks[0] if len(inputs) == 2 and masks else None
+    pictures = [spec for spec in inputs if spec not in (size_input, mask_input)]
     if len(pictures) != 1:
         raise Misfit(f"the model has {len(inputs)} inputs, not one picture")
     spec = pictures[0]
@@ -102,7 +106,7 @@ def find_image_input(inputs: Sequence[TensorSpec]) -> ImageInput:
             "(NCHW or NHWC, 1 or 3 channels, floats or bytes)"
         )
     batch = spec.shape[0] if len(spec.shape) == 4 and isinstance(spec.shape[0], int) else 1
-    return ImageInput(spec, batch, 0, 0, *found, size_input).with_sides(0, 0)
+    return ImageInput(spec, batch, 0, 0, *found, size_input, mask_input=mask_input).with_sides(0, 0)
 
 
 def _channels(shape: Sequence[int | str]) -> tuple[int, Literal["NCHW", "NHWC"]] | None:

@@ -19,6 +19,7 @@ from compiler.recipes.match import Match
 from sdk.text import printable
 
 _COCO_CLASSES, _COCO_IDS = 80, 91
+_VOC_CLASSES = 21
 _UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 
 
@@ -43,7 +44,9 @@ def _by_coco_id(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _well_known(decoder: str, classes: int) -> Labels | None:
-    if decoder == "torchvision":
+    if decoder == "segmentation":
+        return Labels(_built_in("voc.txt"), "Pascal VOC's") if classes == _VOC_CLASSES else None
+    if decoder == "torchvision" or (decoder == "detr" and classes == _COCO_IDS):
         names = _by_coco_id(_built_in("coco.txt"))
         return Labels(names, "COCO's, by its 91 ids") if classes == _COCO_IDS else None
     if decoder != "classification":
@@ -86,7 +89,7 @@ def choose_labels(
         say(f"Assumed that the 80 labels of {known.origin} are COCO's, whose ids run to 90.")
         return _by_coco_id(known.names)
     if not match.classes_are_counted:
-        usual = _COCO_IDS if decoder == "torchvision" else _COCO_CLASSES
+        usual = {"torchvision": _COCO_IDS, "segmentation": _VOC_CLASSES}.get(decoder, _COCO_CLASSES)
         classes = max(classes, len(known.names) if known else usual)
     if given and len(given.names) != classes:
         hint = {

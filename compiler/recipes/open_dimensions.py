@@ -10,6 +10,7 @@ from dataclasses import replace
 from compiler.recipes.evidence import CannotRun, Evidence
 from compiler.recipes.match import Match
 from sdk.compare import relative_error
+from sdk.picture_input import sides_of
 from sdk.recipe import Preprocess
 
 _LARGEST_BATCH = 8
@@ -40,6 +41,9 @@ def settle_open_dimensions(evidence: Evidence, match: Match) -> tuple[Preprocess
 def _settle_sides(evidence: Evidence, wish: Preprocess) -> Preprocess:
     if wish.sizing == "whole" or evidence.image.always_square:
         return replace(wish, sizing="whole")
+    fixed = [side for side in sides_of(evidence.image.spec, wish.layout) if isinstance(side, int)]
+    if wish.sizing == "edges" and fixed:
+        return replace(wish, sizing="whole")
     for stride in sorted({wish.stride, max(wish.stride, 32), max(wish.stride, _COARSEST_STRIDE)}):
         # A model that takes any size must take sides that no stride divides.
         sides = (cells * stride if stride > 1 else cells * 33 for cells in _TRIAL_CELLS)
@@ -60,6 +64,12 @@ def _describe_sides(evidence: Evidence, settled: Preprocess) -> str:
     if settled.sizing == "own":
         return (
             f"The size is open: pictures keep their own, and shrink only to fit {size}; "
+            "input_size= or --input-size sets another."
+        )
+    if settled.sizing == "edges":
+        longest = f", the longer at most {settled.longest_edge}" * bool(settled.longest_edge)
+        return (
+            f"The size is open: the shorter side becomes {settled.height}{longest}; "
             "input_size= or --input-size sets another."
         )
     line = f"Assumed {size} for the open size"

@@ -93,7 +93,10 @@ def _recipe_rows(recipe: Recipe | None) -> Rows:
     mean, std = (" ".join(f"{value:g}" for value in values) for values in (how.mean, how.std))
     options = "".join(f", {name} {value}" for name, value in recipe.options.items())
     size = f"{how.width} x {how.height}"
-    if how.sizing != "whole":
+    if how.sizing == "edges":
+        size = f"shorter side {how.height}"
+        size += f", longer side at most {how.longest_edge}" * bool(how.longest_edge)
+    elif how.sizing != "whole":
         size = f"at most {size}, {how.sizing} size in steps of {how.stride}"
     return [
         ("recipe", recipe.name),

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from sdk.decoders import classification, finished, yolo
+from sdk.class_maps import Segmentation
+from sdk.decoders import classification, detr, finished, segmentation, yolo
 from sdk.decoders.base import Decoded, Outputs, Settings, batch_item
 from sdk.errors import InputError, PackageError
 from sdk.recipe import Preprocess, Recipe
@@ -16,7 +17,7 @@ from sdk.text import printable, quoted
 class Decoder(NamedTuple):
     """A function of one picture's outputs, and the options that callers may set, with defaults."""
 
-    decode: Callable[[Outputs, Settings, Preprocess], Decoded]
+    decode: Callable[[Outputs, Settings, Preprocess], Decoded | Segmentation]
     defaults: Settings
     # Takes one picture's outputs from those of a batch.
     item: Callable[[Outputs, Settings, int, int], Outputs] = batch_item
@@ -32,6 +33,8 @@ DECODERS = {
     "yolov8": Decoder(yolo.decode_yolov8, _DETECTION_DEFAULTS),
     "end2end": Decoder(finished.decode_end2end, _FINISHED_DEFAULTS, finished.end2end_item),
     "yolov3-nms": Decoder(finished.decode_yolov3, _FINISHED_DEFAULTS, finished.yolov3_item),
+    "detr": Decoder(detr.decode, {**_FINISHED_DEFAULTS, "score_threshold": 0.5}),
+    "segmentation": Decoder(segmentation.decode, {}),
     "torchvision": Decoder(finished.decode_torchvision, _FINISHED_DEFAULTS),
 }
 

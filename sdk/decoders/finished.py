@@ -36,7 +36,7 @@ def decode_end2end(outputs: Outputs, settings: Settings, preprocess: Preprocess)
     rows = rows[np.isfinite(rows[:, 5])]
     boxes = in_pixels(rows[:, :4], rows[:, :4], settings, preprocess)
     scores, class_ids = rows[:, 4], np.rint(rows[:, 5]).astype(np.int64)
-    kept = _best(boxes, scores, class_ids, settings)
+    kept = best_rows(boxes, scores, class_ids, settings)
     masks = prototype_masks(outputs, settings, preprocess, boxes[kept], rows[kept, 6:])
     return Decoded(class_ids[kept], scores[kept], boxes[kept], masks)
 
@@ -53,7 +53,7 @@ def decode_yolov3(outputs: Outputs, settings: Settings, preprocess: Preprocess) 
     pictures, class_ids, anchors = outputs[settings["indices"]].reshape(-1, 3).astype(np.int64).T
     boxes = np.asarray(outputs[settings["boxes"]][pictures, anchors], np.float32)[:, [1, 0, 3, 2]]
     scores = np.asarray(outputs[settings["scores"]][pictures, class_ids, anchors], np.float32)
-    kept = _best(boxes, scores, class_ids, settings)
+    kept = best_rows(boxes, scores, class_ids, settings)
     return Decoded(class_ids[kept], scores[kept], boxes[kept])
 
 
@@ -67,7 +67,7 @@ def decode_torchvision(outputs: Outputs, settings: Settings, preprocess: Preproc
     boxes = np.asarray(outputs[settings["boxes"]], np.float32)
     scores = np.asarray(outputs[settings["scores"]], np.float32)
     class_ids = np.asarray(outputs[settings["class_ids"]], np.int64)
-    kept = _best(boxes, scores, class_ids, settings)
+    kept = best_rows(boxes, scores, class_ids, settings)
     masks = None
     if settings.get("masks"):
         read = _mask_of_box if settings["mask_extent"] == "box" else _mask_of_input
@@ -76,7 +76,7 @@ def decode_torchvision(outputs: Outputs, settings: Settings, preprocess: Preproc
     return Decoded(class_ids[kept], scores[kept], boxes[kept], masks)
 
 
-def _best(boxes: Floats, scores: Floats, class_ids: Indices, settings: Settings) -> Indices:
+def best_rows(boxes: Floats, scores: Floats, class_ids: Indices, settings: Settings) -> Indices:
     """Return the rows to keep, best first. An ``iou_threshold`` can only suppress more."""
     real = np.isfinite(boxes).all(axis=1) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
     rows = np.flatnonzero(real & (scores > settings["score_threshold"]) & (class_ids >= 0))

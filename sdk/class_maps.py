@@ -1,0 +1,66 @@
+"""From a segmentation model's grid to a class for each pixel of the original picture."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdk.geometry import Placement
+from sdk.masks import Floats, Rectangle, SoftMask, mixed, samples_along
+
+ClassMap = NDArray[np.int32]
+NO_CLASS = -1
+
+
+class Segmentation(NamedTuple):
+    """Class ids (rows, columns) or scores (classes, rows, columns), spread over ``extent``."""
+
+    values: NDArray[Any]
+    extent: Rectangle
+
+
+def class_map(segmentation: Segmentation, placement: Placement) -> ClassMap:
+    """Ids are taken from the nearest cell. Scores are interpolated first, for smooth borders."""
+    values, extent = segmentation
+    grid = SoftMask(values if values.ndim == 2 else values[0], extent, extent, 0)
+    columns = samples_along(grid, 0, placement.width, placement.resized_width, placement.left)
+    rows = samples_along(grid, 1, placement.height, placement.resized_height, placement.top)
+    classes = np.full((placement.height, placement.width), NO_CLASS, np.int32)
+    if columns is None or rows is None:
+        return classes
+    values, seen = values[..., rows.cells, columns.cells], classes[rows.pixels, columns.pixels]
+    if values.ndim == 2:
+        down, across = (np.where(s.weights < 0.5, s.before, s.after) for s in (rows, columns))
+        seen[:] = np.maximum(values[down].astype(np.int32)[:, across], NO_CLASS)
+        return classes
+    scores = np.ascontiguousarray(values, np.float32)
+    best = np.full(seen.shape, -np.inf, np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):
+        for class_id in _contenders(scores):
+            own = mixed(mixed(scores[class_id].T, columns).T, rows)
+            np.copyto(seen, class_id, where=own > best)
+            np.fmax(best, own, out=best)
+    return classes
+
+
+def _contenders(scores: Floats) -> list[int]:
+    """Between four cells, a class wins only if its highest score reaches every other's lowest."""
+    high = low = scores
+    if scores.shape[1] > 1:
+        high, low = np.fmax(high[:, 1:], high[:, :-1]), np.fmin(low[:, 1:], low[:, :-1])
+    if scores.shape[2] > 1:
+        high, low = np.fmax(high[..., 1:], high[..., :-1]), np.fmin(low[..., 1:], low[..., :-1])
+    return [int(i) for i in np.flatnonzero((high >= np.fmax.reduce(low)).any(axis=(1, 2)))]
+
+
+def classes_by_area(classes: ClassMap) -> tuple[NDArray[np.int64], Floats]:
+    """Return the classes that are present, largest first, and each one's share of the picture."""
+    class_ids, counts = np.unique(classes[classes != NO_CLASS], return_counts=True)
+    order = np.argsort(-counts, kind="stable")
+    return class_ids[order].astype(np.int64), (counts[order] / classes.size).astype(np.float32)
+
+
+def class_masks(classes: ClassMap, class_ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+    return np.asarray(classes == class_ids[:, None, None])

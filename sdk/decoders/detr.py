@@ -1,0 +1,35 @@
+"""DETR and its relatives: a fixed set of queries, each with class logits and a box."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from sdk.decoders.base import Decoded, Floats, Outputs, Settings
+from sdk.decoders.finished import best_rows
+from sdk.recipe import Preprocess
+
+
+def decode(outputs: Outputs, settings: Settings, preprocess: Preprocess) -> Decoded:
+    """With a no-object class, a query names one class. Without, each class is scored apart."""
+    scores = _scores(np.asarray(outputs[settings["scores"]][0], np.float32), settings["activation"])
+    if settings["no_object"]:
+        queries, class_ids = np.arange(len(scores)), scores[:, :-1].argmax(axis=1)
+    else:
+        queries, class_ids = np.nonzero(scores > settings["score_threshold"])
+    chosen = np.asarray(outputs[settings["boxes"]][0], np.float32)[queries]
+    centres, halves = chosen[:, :2], chosen[:, 2:] / 2
+    size = np.array([preprocess.width, preprocess.height] * 2, np.float32)
+    boxes, scores = (
+        np.hstack([centres - halves, centres + halves]) * size,
+        scores[queries, class_ids],
+    )
+    kept = best_rows(boxes, scores, class_ids, settings)
+    return Decoded(class_ids[kept], scores[kept], boxes[kept])
+
+
+def _scores(logits: Floats, activation: str) -> Floats:
+    with np.errstate(over="ignore", invalid="ignore"):
+        if activation == "softmax":
+            powers = np.exp(logits - logits.max(axis=1, keepdims=True))
+            return np.asarray(powers / powers.sum(axis=1, keepdims=True))
+        return np.asarray(1 / (1 + np.exp(-logits))) if activation == "sigmoid" else logits

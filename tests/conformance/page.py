@@ -62,7 +62,7 @@ The first group's refusals are:
 {reasons}
 
 The `_expanded` cases repeat others with an operator's function body in its place. They are not
-counted here, and run with `scripts/test --full`. The expanded forms of
+counted here, and run with `scripts/test --full`. The 12 float32 and float64 expansions of
 `test_logsoftmax_small_log_probability` ask for more digits than that body keeps: there we give
 what ONNX's own reference gives, which is not the expected answer.
 

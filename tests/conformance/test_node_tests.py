@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+import re
 
 import pytest
 from onnx.reference import ReferenceEvaluator
@@ -11,6 +12,9 @@ from tests.conformance.cases import IN_SCOPE, all_cases, expanded_cases, plain_c
 from tests.conformance.page import COMMAND
 from tests.conformance.record import count_cases, faults, read_record, tally
 from tests.conformance.running import CRASHED, PASSED, WRONG, run_case, run_cases
+
+# LogSoftmax's body adds a tiny number to 1, so ONNX's own reference misses these cases' answers.
+BEYOND_THEIR_BODY = re.compile("logsoftmax_small_log_probability_float(32|64)")
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +47,8 @@ def with_the_references_answers(case):
 
 @pytest.mark.full
 def test_function_bodies_compile_too():
-    # LogSoftmax's body adds a tiny number to 1, and no evaluator of it meets these cases' answers.
     cases = [
-        with_the_references_answers(case) if "small_log_probability" in case.name else case
+        with_the_references_answers(case) if BEYOND_THEIR_BODY.search(case.name) else case
         for case in expanded_cases()
     ]
     outcomes = run_cases(cases)

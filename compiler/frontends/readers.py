@@ -47,6 +47,8 @@ def read_model(source: Any, request: Request) -> Imported:
         return _call("tensorflow.keras.import_keras_model", source, request)
     if ("torch", "Module") in ancestors:
         return _call("pytorch.import_module", source, request)
+    if ("torch", "ExportedProgram") in ancestors:
+        return _call("pytorch.import_exported", source, request)
     raise CompileError(
         f"Cannot compile a {type(source).__name__}. Pass the path of a model, an hf://owner/name, "
         "an onnx.ModelProto, a Keras model or a torch.nn.Module."

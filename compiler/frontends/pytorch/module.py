@@ -1,0 +1,200 @@
+"""A torch.nn.Module in memory."""
+
+import copy
+import inspect
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import onnx
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from compiler.errors import CompileError, summarize
+from compiler.frontends.imported import Imported, Request
+from compiler.frontends.pytorch import conversion
+from compiler.frontends.pytorch.naming import Place, leaves, output_names
+from compiler.frontends.pytorch.program import say_limits
+
+Shapes = Mapping[str, Sequence[int | str]]
+
+# Heights and widths to try for the example. Uneven ones come first, lest an exporter tie them.
+_SIDES = ((224, 256), (224, 224), (256, 256), (384, 384), (512, 512), (640, 640), (32, 32))
+# torch.export takes a size of 1 for a fixed one.
+_BATCH = 2
+
+
+def import_live(module: Any, request: Request) -> Imported:
+    name = type(module).__name__
+    if not request.shapes:
+        first = next(iter(_parameters(module)), "x")
+        raise CompileError(
+            f"A PyTorch module does not state its inputs: pass them as shapes={{{first!r}: "
+            "[1, 3, 224, 224]}, with a name such as 'batch' for each size that varies."
+        )
+    shapes = {key: checked_shape(key, shape) for key, shape in request.shapes.items()}
+    return convert_module(name, _own_copy(module), shapes, request)
+
+
+def convert_module(
+    name: str,
+    module: Any,
+    shapes: Shapes,
+    request: Request,
+    results: Sequence[str] = (),
+    trace: bool = False,
+    sha256: str | None = None,
+) -> Imported:
+    """`results` picks among the named results. `trace` suits models that never branch on data."""
+    flat = _Flat(module, list(shapes), results).eval()
+    example, places = _find_example(name, flat, shapes)
+    outputs = output_names(places, shapes)
+    program = None
+    if trace or any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        proto = _traced(name, flat, example, shapes, outputs)
+    else:
+        try:
+            program = _exported(flat, example, shapes)
+        except GuardOnDataDependentSymNode as error:
+            raise CompileError(
+                f"{name!r} branches on the values in a tensor, of which an export would keep one "
+                "path: write that branch with torch.cond, or pass torch.jit.script(module)."
+            ) from error
+        except Exception as error:
+            raise conversion.cannot_convert(name, error) from error
+        proto = conversion.from_program(name, program, list(shapes), outputs)
+        say_limits(program, list(shapes), request)
+    tensors = dict(zip(shapes, example, strict=True))
+    return conversion.as_imported(name, proto, flat, tensors, request, sha256, program)
+
+
+def checked_shape(name: str, shape: Any) -> list[int | str]:
+    def is_size(size: Any) -> bool:
+        return (
+            size.isidentifier()
+            if isinstance(size, str)
+            else isinstance(size, Integral) and int(size) > 0
+        )
+
+    if isinstance(shape, Sequence) and not isinstance(shape, str):
+        sizes = [int(s) if isinstance(s, str) and s.isdecimal() else s for s in shape]
+        if all(map(is_size, sizes)):
+            return [size if isinstance(size, str) else int(size) for size in sizes]
+    raise CompileError(
+        f"The shape {shape!r} for {name!r} must be a list of positive whole numbers, and of names "
+        "such as N for sizes that vary."
+    )
+
+
+class _Flat(torch.nn.Module):  # type: ignore[misc, unused-ignore]
+    """The module, with tensors by position in and a tuple of tensors out."""
+
+    def __init__(self, module: Any, inputs: Sequence[str], results: Sequence[str]) -> None:
+        super().__init__()
+        self.module = module
+        self._results = results
+        self._keywords = inputs if set(inputs) <= set(_parameters(module)) else None
+
+    def named_results(self, *tensors: torch.Tensor) -> list[tuple[Place, torch.Tensor]]:
+        if self._keywords:
+            result = self.module(**dict(zip(self._keywords, tensors, strict=True)))
+        else:
+            result = self.module(*tensors)
+        if self._results:
+            result = {key: result[key] for key in self._results}
+        return [(place, leaf) for place, leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(tensor for _, tensor in self.named_results(*tensors))
+
+
+def _parameters(module: Any) -> list[str]:
+    try:
+        found = inspect.signature(module.forward).parameters.values()
+    except ValueError:  # a ScriptModule
+        return []
+    return [p.name for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+
+def _own_copy(module: Any) -> Any:
+    """Modes, devices and caches change on the way, and the caller's module must not."""
+    # Weight normalisation keeps tensors that are part of a computation, which refuse to be copied.
+    memo = {
+        id(value): value.detach().clone()
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    try:
+        return copy.deepcopy(module, memo).cpu()
+    except Exception as error:
+        raise CompileError(
+            f"Cannot make a copy of {type(module).__name__!r} on the CPU ({summarize(error)}): "
+            "pass torch.export.export(module.eval(), example) instead."
+        ) from error
+
+
+def _find_example(name: str, flat: _Flat, shapes: Shapes) -> tuple[list[torch.Tensor], list[Place]]:
+    """Inputs that the module accepts, and the places of its results."""
+    dtype = next((p.dtype for p in flat.parameters() if p.is_floating_point()), torch.float32)
+    if dtype == torch.bfloat16:
+        raise CompileError(f"{name!r} takes bfloat16, which a package cannot: pass module.float().")
+    random, refusals = torch.Generator().manual_seed(0), []
+    for sizes in dict.fromkeys(_example_sizes(shapes, sides) for sides in _SIDES):
+        example = [torch.rand(size, generator=random, dtype=dtype) for size in sizes]
+        try:
+            with torch.no_grad():
+                results = flat.named_results(*(tensor.clone() for tensor in example))
+        except Exception as error:
+            refusals.append((sizes, error))
+            continue
+        if not results:
+            raise CompileError(f"{name!r} returns no tensors, so there is nothing to compile.")
+        return example, [place for place, _ in results]
+    sizes, cause = refusals[0]
+    tried = ", ".join(f"{key} {list(size)}" for key, size in zip(shapes, sizes, strict=True))
+    raise CompileError(
+        f"{name!r} does not run on float inputs {tried} ({summarize(cause)}): give the shapes that "
+        "it takes, or compile torch.export.export(module, example) for inputs of other types."
+    ) from cause
+
+
+def _example_sizes(shapes: Shapes, sides: tuple[int, int]) -> tuple[tuple[int, ...], ...]:
+    chosen: dict[str, int] = {}
+    for shape in shapes.values():
+        unused = list(sides)
+        for axis, size in enumerate(shape):
+            if isinstance(size, str) and size not in chosen:
+                if axis == 0:
+                    is_height = len(shape) == 3 and shape[2] == 3 and isinstance(shape[1], str)
+                    chosen[size] = unused.pop(0) if is_height else _BATCH
+                elif axis == 1 and len(shape) == 4 and shape[3] not in (1, 3):
+                    chosen[size] = 3
+                else:
+                    chosen[size] = unused.pop(0) if unused else sides[0]
+    return tuple(
+        tuple(chosen[size] if isinstance(size, str) else size for size in shape)
+        for shape in shapes.values()
+    )
+
+
+def _exported(flat: _Flat, example: Sequence[torch.Tensor], shapes: Shapes) -> Any:
+    varies = torch.export.Dim.DYNAMIC
+    open_axes = tuple(
+        {axis: varies for axis, size in enumerate(shape) if isinstance(size, str)}
+        for shape in shapes.values()
+    )
+    with torch.no_grad():
+        return torch.export.export(flat, tuple(example), dynamic_shapes=(open_axes,), strict=False)
+
+
+def _traced(
+    name: str, flat: _Flat, example: Sequence[torch.Tensor], shapes: Shapes, outputs: Sequence[str]
+) -> onnx.ModelProto:
+    # The tracer follows a script's control flow only if that is what it is given.
+    whole = flat.module if isinstance(flat.module, torch.jit.ScriptModule) else flat
+    try:
+        with torch.no_grad():
+            return conversion.from_trace(whole, example, shapes, outputs)
+    except Exception as error:
+        raise conversion.cannot_convert(name, error) from error

@@ -1,0 +1,177 @@
+"""A transformers vision model in a folder."""
+
+import hashlib
+import importlib
+import importlib.util
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compiler.errors import CompileError, summarize
+from compiler.frontends.hub_configs import Task
+from compiler.frontends.imported import Imported, Request
+from compiler.frontends.pytorch.module import checked_shape, convert_module
+from compiler.recipes.processor import KEY, read_processor
+from sdk.errors import SightpackError
+
+_INPUT = "pixel_values"
+_USUAL_SIDE = 224
+
+
+def import_pretrained(
+    name: str,
+    weights: Sequence[Path],
+    config: Mapping[str, Any],
+    task: Task,
+    metadata: Mapping[str, str],
+    request: Request,
+) -> Imported:
+    folder = weights[0].parent
+    has_timm = _imports("torchvision") and _imports("timm")
+    try:
+        model = _load(name, weights, config, task, has_timm, request)
+    except SightpackError:
+        raise
+    except Exception as error:
+        raise CompileError(
+            f"transformers cannot load {name!r} ({summarize(error)}): check that its files are "
+            "whole, and upgrade transformers if the model is new."
+        ) from error
+    metadata = {**metadata, **_completed_processor(folder, metadata)}
+    if "id2label" not in metadata and "pretrained_cfg" not in metadata:
+        metadata["id2label"] = json.dumps(model.config.id2label)
+    if unknown := request.shapes.keys() - {_INPUT}:
+        raise CompileError(f"--shape names {min(unknown)!r}, but the model's input is {_INPUT!r}.")
+    shape = request.shapes.get(_INPUT) or _usual_shape(model.config, config, metadata)
+    shapes = {_INPUT: checked_shape(_INPUT, shape)}
+    digest = _digest([folder / "config.json", *weights])
+    # Tracing takes a fraction of torch.export's time, and these models do not branch on their data.
+    imported = convert_module(name, model, shapes, request, task.results, True, digest)
+    return replace(imported, metadata=metadata)
+
+
+def _imports(package: str) -> bool:
+    """A torchvision built for another PyTorch fails to import, and so would transformers."""
+    if importlib.util.find_spec(package) is None:
+        return False
+    try:
+        importlib.import_module(package)
+    except Exception:
+        for broken in {package, "timm"}:
+            sys.modules[broken] = None
+        return False
+    return True
+
+
+def _load(
+    name: str,
+    files: Sequence[Path],
+    stated: Mapping[str, Any],
+    task: Task,
+    has_timm: bool,
+    request: Request,
+) -> Any:
+    import transformers
+
+    from compiler.frontends.pytorch import timm_resnet
+
+    folder, trusted = files[0].parent, request.trust_code
+    is_own = "auto_map" in stated and stated.get("model_type") not in transformers.CONFIG_MAPPING
+    if is_own and not trusted:
+        raise CompileError(
+            f"{name!r} is defined by Python code in its own repository: pass --trust-code if you "
+            "would run that code as a program."
+        )
+    needs = backbone = None
+    rename: Any = dict
+    if "pretrained_cfg" in stated and not has_timm:
+        needs, rename = stated["architecture"], timm_resnet.classifier_weights
+        plain = stated.get("global_pool", "avg") == "avg" and not stated.get("model_args")
+        classes = stated["num_classes"]
+        config = timm_resnet.resnet_config(needs, num_labels=classes) if plain else None
+    else:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        backbone = getattr(config, "backbone_config", None)
+        if getattr(backbone, "model_type", None) == "timm_backbone":
+            backbone.use_pretrained_backbone = False  # type: ignore[union-attr]
+            if not has_timm:
+                needs, rename = backbone.backbone, timm_resnet.backbone_weights
+                config.backbone_config = timm_resnet.backbone_config(backbone)
+                config = config.backbone_config and config
+    if config is None:
+        raise CompileError(
+            f"{name!r} is built on timm's {needs!r}: install timm, with the torchvision that "
+            f"matches PyTorch {torch.__version__}."
+        )
+    if needs:
+        request.say(f"timm is not usable here, so its {needs!r} runs as transformers' own ResNet.")
+
+    loader = getattr(transformers, task.loader)
+    # A config may name an attention kernel, which would be fetched from the Hub and run.
+    settings = {"attn_implementation": "eager", "dtype": torch.float32, "output_loading_info": True}
+    if is_own or ("pretrained_cfg" in stated and has_timm):
+        model, report = loader.from_pretrained(
+            folder, config=config, trust_remote_code=trusted, **settings
+        )
+    else:
+        kind = getattr(transformers, task.architecture, None) if not needs or backbone else None
+        kind = kind or loader._model_mapping[type(config)]
+        weights = rename(_read_weights(files))
+        model, report = kind.from_pretrained(None, config=config, state_dict=weights, **settings)
+    if missing := sorted(key for key in report["missing_keys"] if "num_batches" not in key):
+        raise CompileError(
+            f"{name!r} lacks {len(missing)} of its model's weights, such as {missing[0]!r}, which "
+            "would be random: use a checkpoint that was trained for this task."
+        )
+    return model
+
+
+def _read_weights(files: Sequence[Path]) -> dict[str, torch.Tensor]:
+    from safetensors.torch import load_file
+
+    weights = {}
+    for file in files:
+        is_pickle = file.suffix != ".safetensors"
+        weights.update(torch.load(file, "cpu", weights_only=True) if is_pickle else load_file(file))
+    return weights
+
+
+def _completed_processor(folder: Path, metadata: Mapping[str, str]) -> dict[str, str]:
+    """The processor's class knows the settings that its file leaves out."""
+    if KEY not in metadata:
+        return {}
+    try:
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        return {KEY: processor.to_json_string()}
+    except Exception:
+        return {}
+
+
+def _usual_shape(
+    config: Any, stated: Mapping[str, Any], metadata: Mapping[str, str]
+) -> list[int | str]:
+    channels = getattr(config, "num_channels", 3)
+    if processor := read_processor(metadata):
+        if processor.follows_edges:
+            return ["batch", channels, "height", "width"]
+        return ["batch", channels, processor.height, processor.width]
+    if size := stated.get("pretrained_cfg", {}).get("input_size"):
+        return ["batch", *size]
+    side = getattr(config, "image_size", None) or _USUAL_SIDE
+    return ["batch", channels, *([side, side] if isinstance(side, int) else side)]
+
+
+def _digest(files: Sequence[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()

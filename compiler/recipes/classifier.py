@@ -129,6 +129,8 @@ def _read_scores(evidence: Evidence, output: TensorSpec) -> tuple[str, str]:
         loud = np.stack([evidence.answer(output, 0, 255), evidence.answer(output, -255, 0)])
         if within_0_and_1(loud[np.isfinite(loud)]):
             return "none", "probabilities" if _sums_to_1(evidence, output) else "scores from 0 to 1"
+    if evidence.metadata.get("problem_type") == "multi_label_classification":
+        return "sigmoid", "logits of independent classes, to which the sigmoid is applied"
     return "softmax", "logits, to which softmax is applied"
 
 

@@ -29,6 +29,9 @@ def settle_open_dimensions(evidence: Evidence, match: Match) -> tuple[Preprocess
     if image.open_sides:
         settled = _settle_sides(evidence, wish)
         lines.append(_describe_sides(evidence, settled))
+    if settled.sizing == "edges":
+        # Such models are slow at their usual size, and have just run at this one.
+        evidence = replace(evidence, image=image.with_sides(*_trial_sides(settled.stride)))
     if image.open_batch:
         if match.takes_batches and _batches_work(evidence):
             settled = replace(settled, largest_batch=_LARGEST_BATCH)
@@ -45,12 +48,15 @@ def _settle_sides(evidence: Evidence, wish: Preprocess) -> Preprocess:
     if wish.sizing == "edges" and fixed:
         return replace(wish, sizing="whole")
     for stride in sorted({wish.stride, max(wish.stride, 32), max(wish.stride, _COARSEST_STRIDE)}):
-        # A model that takes any size must take sides that no stride divides.
-        sides = (cells * stride if stride > 1 else cells * 33 for cells in _TRIAL_CELLS)
-        if evidence.runs_at(*sides):
+        if evidence.runs_at(*_trial_sides(stride)):
             settled = replace(wish, stride=stride)
             return _capped(evidence, settled) if wish.sizing == "own" else settled
     return replace(wish, sizing="whole")
+
+
+def _trial_sides(stride: int) -> list[int]:
+    """A model that takes any size must take sides that no stride divides."""
+    return [cells * stride if stride > 1 else cells * 33 for cells in _TRIAL_CELLS]
 
 
 def _capped(evidence: Evidence, settled: Preprocess) -> Preprocess:

@@ -44,8 +44,9 @@ def match_segmentation(evidence: Evidence) -> Match:
     grid = grids[0]
     notes: list[str] = []
     holds_ids = grid.channels == 1
+    stated = evidence.metadata.get("class_count", "")
     if holds_ids:
-        classes = _count_ids(evidence, grid)
+        classes = max(_count_ids(evidence, grid), int(stated) if stated.isdecimal() else 0)
         summary = "a class id"
     else:
         classes = grid.channels
@@ -59,7 +60,8 @@ def match_segmentation(evidence: Evidence) -> Match:
     }
     recipe = Recipe(NAME, _preprocess(evidence, notes), "segmentation", options)
     summary += f" for each of {grid.rows}x{grid.columns} cells"
-    return Match(recipe, classes, summary, notes, classes_are_counted=not holds_ids)
+    counted = not holds_ids or stated.isdecimal()
+    return Match(recipe, classes, summary, notes, classes_are_counted=counted)
 
 
 def _wrong_outputs(evidence: Evidence) -> Misfit:

@@ -21,6 +21,8 @@ def decode(outputs: Mapping[str, Any], settings: Settings, preprocess: Preproces
     scores = values[best]
     if settings.get("activation") == "softmax":
         scores = np.exp(scores - scores[0]) / np.exp(values - scores[0]).sum()
+    elif settings.get("activation") == "sigmoid":
+        scores = np.exp(-np.logaddexp(0, -scores))
     if settings["score_threshold"] is not None:
         passing = scores >= settings["score_threshold"]
         best, scores = best[passing], scores[passing]

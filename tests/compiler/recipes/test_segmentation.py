@@ -69,3 +69,10 @@ def test_a_model_that_names_colours_finds_them_in_the_original_picture(form, tmp
     np.testing.assert_array_equal(result.masks, [result.class_map == 2, result.class_map == 0])
     drawn = np.asarray(result.draw(np.zeros_like(picture)))
     assert len({tuple(drawn[40, 70]), tuple(drawn[80, 300]), (0, 0, 0)}) == 3
+
+
+def test_a_stated_class_count_keeps_pascal_vocs_names_from_other_models():
+    ids = {"ids": np.zeros((1, 96, 96), np.int32)}
+    assert choose(ids, metadata={"class_count": "19"}).labels is None
+    with pytest.raises(CompileError, match="has 19 classes"):
+        choose(ids, metadata={"class_count": "19"}, labels=["road", "sky"])

@@ -97,7 +97,7 @@ class Evidence:
             except CompileError as error:
                 complaint = " ".join(str(error.__cause__ or error).split())[-_LONGEST_COMPLAINT:]
                 self._answers[key] = CannotRun(
-                    f"ONNX Runtime cannot run it on {self.image.height}x{self.image.width} "
+                    f"the source model does not run on {self.image.height}x{self.image.width} "
                     f"pictures ({printable(complaint)})"
                 )
         found = self._answers[key]

@@ -67,7 +67,7 @@ def test_a_timm_resnet_agrees_with_the_examples_own_export(torch, tmp_path):
 
     x = np.random.default_rng(0).normal(size=(1, 3, 224, 224)).astype(np.float32)
     ours = load_source("hf://timm/resnet18.a1_in1k")
-    export_resnet.main(["resnet18", str(tmp_path / "resnet.onnx")])
+    export_resnet.export_resnet("resnet18", tmp_path / "resnet.onnx")
     theirs = load_source(tmp_path / "resnet.onnx")
     (expected,) = theirs.run_reference({theirs.model.graph.inputs[0].name: x}).values()
     np.testing.assert_allclose(

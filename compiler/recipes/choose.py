@@ -17,7 +17,9 @@ from compiler.recipes.labels import choose_labels, labels_from_metadata, labels_
 from compiler.recipes.match import Match, Misfit, NearMiss
 from compiler.recipes.open_dimensions import settle_open_dimensions
 from compiler.recipes.quantized import in_real_numbers, read_scales
+from compiler.recipes.score_hints import with_score_hints
 from compiler.recipes.segmentation import match_segmentation
+from compiler.recipes.tensorflow_detection import match_object_detection, match_ssd
 from compiler.recipes.torchvision_detection import match_torchvision
 from compiler.recipes.yolov3_nms import match_yolov3_nms
 from compiler.recipes.yolov5 import match_yolov5
@@ -31,6 +33,8 @@ Matcher = Callable[[Evidence], Match]
 
 # `auto` tries these in order, and then semantic segmentation and a classifier.
 _DETECTORS: dict[str, Matcher] = {
+    "tf-object-detection": match_object_detection,
+    "ssd": match_ssd,
     "torchvision-detection": match_torchvision,
     "detr": match_detr,
     "yolo-end2end": match_end2end,
@@ -77,6 +81,7 @@ def choose_recipe(
         if image.size_input and name not in ("auto", "yolov3-nms"):
             raise Misfit("the model has 2 inputs, not one picture")
         match = _NAMED[name](evidence) if evidence.named else _recognise(evidence)
+        match = with_score_hints(match, evidence)
         preprocess, size_notes = settle_open_dimensions(evidence, match)
         if image.mask_input:
             if preprocess.resize not in ("stretch", "center-crop"):

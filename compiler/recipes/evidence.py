@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,6 +59,27 @@ class Evidence:
     def describe_outputs(self) -> str:
         more = ", ..." if len(self.outputs) > 4 else ""
         return ", ".join(map(describe, self.outputs[:4])) + more
+
+    def stated(self, key: str) -> Any:
+        """A metadata entry that is JSON, or None."""
+        try:
+            return json.loads(self.metadata.get(key, "null"))
+        except (ValueError, RecursionError):
+            return None
+
+    def stated_class_count(self) -> int | None:
+        count = self.stated("class_count")
+        return count if isinstance(count, int) and count > 0 else None
+
+    def stated_normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
+        """The mean and the deviation of pixels in timm's or TFLite's metadata."""
+        config = self.stated("pretrained_cfg")
+        try:
+            mean, std = (tuple(255 * float(n) for n in config[key]) for key in ("mean", "std"))
+        except (ValueError, TypeError, LookupError, OverflowError):
+            return None
+        usable = {len(mean), len(std)} <= {1, 3} and np.isfinite(mean + std).all() and min(std) > 0
+        return (mean, std) if usable else None
 
     def stated_size(self) -> tuple[int, int] | None:
         """The height and width in Ultralytics', timm's or transformers' metadata."""

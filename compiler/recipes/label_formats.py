@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from compiler.errors import CompileError
+from compiler.recipes.label_maps import FIRST_ITEM, parse_label_map
 from sdk.text import printable
 
 # ImageNet-22k's names with their synonyms take under 1 MB.
@@ -54,14 +55,21 @@ def read_label_file(path: Path, say: Callable[[str], None]) -> tuple[str, ...]:
             say(f"Assumed that {shown}, which is not UTF-8, is Windows-1252; save it as UTF-8.")
         return parse_labels(text, path.suffix.lower())
     except LabelFormatError as error:
+        advice = "Write one name a line, in class order, or a JSON list of names."
+        if path.suffix.lower() == ".pbtxt":
+            advice = 'Write each class as item { id: 1 name: "cat" }.'
         raise CompileError(
-            f"Cannot use the label file {shown}: {printable(str(error))}. "
-            "Write one name a line, in class order, or a JSON list of names."
+            f"Cannot use the label file {shown}: {printable(str(error))}. {advice}"
         ) from error
 
 
 def parse_labels(text: str, suffix: str = "") -> tuple[str, ...]:
     text = re.sub(r"\r\n?", "\n", text).lstrip("\ufeff")
+    if suffix == ".pbtxt" or FIRST_ITEM.search(text):
+        try:
+            return labels_from_data(parse_label_map(text))
+        except ValueError as error:
+            raise LabelFormatError(str(error)) from None
     if suffix == ".json" or _STARTS_LIKE_JSON.match(text.lstrip()):
         return labels_from_data(_load_json_or_python(text.strip()))
     if suffix in (".yaml", ".yml") or _YAML_LABEL_KEY.search(text):

@@ -20,6 +20,13 @@ from sdk.text import printable
 
 _COCO_CLASSES, _COCO_IDS = 80, 91
 _VOC_CLASSES = 21
+# Of models that give class ids, by their decoder.
+_USUAL_COUNTS = {
+    "torchvision": _COCO_IDS,
+    "tensorflow": _COCO_IDS - 1,
+    "segmentation": _VOC_CLASSES,
+}
+_BACKGROUNDS = ("???", "background", "__background__")
 _UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 
 
@@ -49,6 +56,8 @@ def _well_known(decoder: str, classes: int) -> Labels | None:
     if decoder == "torchvision" or (decoder == "detr" and classes == _COCO_IDS):
         names = _by_coco_id(_built_in("coco.txt"))
         return Labels(names, "COCO's, by its 91 ids") if classes == _COCO_IDS else None
+    if decoder == "tensorflow" and classes == _COCO_IDS - 1:
+        return Labels(_by_coco_id(_built_in("coco.txt"))[1:], "COCO's, by its ids from 1 to 90")
     if decoder != "classification":
         return Labels(_built_in("coco.txt"), "COCO's") if classes == _COCO_CLASSES else None
     if classes == 1001:
@@ -81,6 +90,19 @@ def labels_from_metadata(metadata: Mapping[str, str], say: Callable[[str], None]
     return None
 
 
+def _for_tensorflow(known: Labels, match: Match, say: Callable[[str], None]) -> Labels:
+    """These models have no background class, though their label files often begin with one."""
+    names = known.names
+    fits = match.classes_are_counted and len(names) == match.classes
+    if names[0].lower() in _BACKGROUNDS and not fits:
+        say(f"Skipped '{names[0]}' at the start of {known.origin}: it is the background.")
+        names = names[1:]
+    if len(names) == _COCO_CLASSES < match.classes < _COCO_IDS:
+        say(f"Assumed that the 80 labels of {known.origin} are COCO's, whose ids run to 90.")
+        names = _by_coco_id(names)[1:]
+    return Labels(names, known.origin)
+
+
 def choose_labels(
     given: Labels | None, embedded: Labels | None, match: Match, say: Callable[[str], None]
 ) -> tuple[str, ...] | None:
@@ -88,8 +110,11 @@ def choose_labels(
     if decoder == "torchvision" and known and len(known.names) == _COCO_CLASSES:
         say(f"Assumed that the 80 labels of {known.origin} are COCO's, whose ids run to 90.")
         return _by_coco_id(known.names)
+    if decoder == "tensorflow" and known:
+        known = _for_tensorflow(known, match, say)
+        given = given and known
     if not match.classes_are_counted:
-        usual = {"torchvision": _COCO_IDS, "segmentation": _VOC_CLASSES}.get(decoder, _COCO_CLASSES)
+        usual = _USUAL_COUNTS.get(decoder, _COCO_CLASSES)
         classes = max(classes, len(known.names) if known else usual)
     if given and len(given.names) != classes:
         hint = {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from compiler.recipes.classifier import NORMALISATIONS, whole_picture
+from compiler.recipes.classifier import NORMALISATIONS, Normalisation, whole_picture
 from compiler.recipes.evidence import Evidence, fixed_shape, within_0_and_1
 from compiler.recipes.match import FLOATS, Match, Misfit, NearMiss, describe
 from compiler.recipes.processor import declared_preprocess
@@ -44,9 +44,8 @@ def match_segmentation(evidence: Evidence) -> Match:
     grid = grids[0]
     notes: list[str] = []
     holds_ids = grid.channels == 1
-    stated = evidence.metadata.get("class_count", "")
     if holds_ids:
-        classes = max(_count_ids(evidence, grid), int(stated) if stated.isdecimal() else 0)
+        classes = max(_count_ids(evidence, grid), evidence.stated_class_count() or 0)
         summary = "a class id"
     else:
         classes = grid.channels
@@ -60,8 +59,8 @@ def match_segmentation(evidence: Evidence) -> Match:
     }
     recipe = Recipe(NAME, _preprocess(evidence, notes), "segmentation", options)
     summary += f" for each of {grid.rows}x{grid.columns} cells"
-    counted = not holds_ids or stated.isdecimal()
-    return Match(recipe, classes, summary, notes, classes_are_counted=counted)
+    is_counted = not holds_ids or classes == evidence.stated_class_count()
+    return Match(recipe, classes, summary, notes, classes_are_counted=is_counted)
 
 
 def _wrong_outputs(evidence: Evidence) -> Misfit:
@@ -139,6 +138,8 @@ def _preprocess(evidence: Evidence, notes: list[str]) -> Preprocess:
     name = "imagenet" if image.layout == "NCHW" else "imagenet-minus-1-to-1"
     usual = whole_picture(image, NORMALISATIONS[name])
     declared = declared_preprocess(evidence.metadata, image, usual, notes)
+    if declared is None and (stated := evidence.stated_normalisation()):
+        declared = whole_picture(image, Normalisation(*stated))
     if declared is None:
         notes.append("Assumed this preprocessing, which the model does not state.")
         return usual

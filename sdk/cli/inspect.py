@@ -91,7 +91,8 @@ def _recipe_rows(recipe: Recipe | None) -> Rows:
         return [("recipe", "raw (tensors only)")]
     how = recipe.preprocess
     mean, std = (" ".join(f"{value:g}" for value in values) for values in (how.mean, how.std))
-    options = "".join(f", {name} {value}" for name, value in recipe.options.items())
+    shown = {**recipe.options, **dict.fromkeys(recipe.options.keys() & {"calibration"}, "by class")}
+    options = "".join(f", {name} {value}" for name, value in shown.items())
     size = f"{how.width} x {how.height}"
     if how.sizing == "edges":
         size = f"shorter side {how.height}"

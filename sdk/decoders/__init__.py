@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from sdk.class_maps import Segmentation
-from sdk.decoders import classification, detr, finished, segmentation, yolo
+from sdk.decoders import classification, detr, finished, object_detection, segmentation, yolo
 from sdk.decoders.base import Decoded, Outputs, Settings, batch_item
 from sdk.errors import InputError, PackageError
 from sdk.recipe import Preprocess, Recipe
@@ -35,6 +35,7 @@ DECODERS = {
     "yolov3-nms": Decoder(finished.decode_yolov3, _FINISHED_DEFAULTS, finished.yolov3_item),
     "detr": Decoder(detr.decode, {**_FINISHED_DEFAULTS, "score_threshold": 0.5}),
     "segmentation": Decoder(segmentation.decode, {}),
+    "tensorflow": Decoder(object_detection.decode, _FINISHED_DEFAULTS),
     "torchvision": Decoder(finished.decode_torchvision, _FINISHED_DEFAULTS),
 }
 

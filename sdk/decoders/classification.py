@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from sdk.decoders.base import Decoded, Settings, main_output
+from sdk.decoders.calibration import calibrated
 from sdk.recipe import Preprocess
 
 
 def decode(outputs: Mapping[str, Any], settings: Settings, preprocess: Preprocess) -> Decoded:
     values = main_output(outputs, settings).ravel()
+    values = calibrated(values, np.arange(values.size), settings)
     # Ranked before the softmax, which rounds distinct small values to the same zero.
     count = min(settings["top_k"], values.size)
     cutoff = -np.partition(-values, count - 1)[count - 1]

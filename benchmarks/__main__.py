@@ -12,7 +12,7 @@ from benchmarks.catalogue import CATALOGUE, Absent, Entry
 from benchmarks.subjects import Subject, compile_subject
 from sdk.text import printable
 
-PARTS = ("speed", "footprint", "accuracy", "symbolic", "memory")
+PARTS = ("speed", "footprint", "accuracy", "symbolic", "memory", "tensorflow")
 
 
 def positive(text: str) -> int:
@@ -82,6 +82,8 @@ def main() -> None:
             reports.report_symbolic(some, threads, rounds)
         if some := chosen("memory"):
             reports.report_memory(some, arguments.sizes, max(threads))
+        if some := chosen("tensorflow"):
+            reports.report_tensorflow(some, threads, rounds)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ class Absent(Exception):
 @dataclass(frozen=True)
 class Entry:
     name: str
-    # Gives the ONNX file, from the corpus and a folder to write in.
+    # Gives the model's file, from the corpus and a folder to write in.
     source: Callable[[Path, Path], Path]
     parts: tuple[str, ...]
     # The input value of a white pixel.
@@ -33,16 +33,14 @@ class Entry:
     stride: int = 1
 
 
-def mask_rcnn(corpus: Path, folder: Path) -> Path:
-    """torchvision's graph, which the corpus's own script fills with random weights."""
-    command = [
-        sys.executable,
-        _in_corpus("fill_skeleton.py", corpus),
-        "torchvision_mask_rcnn",
-        folder,
-    ]
+def skeleton(filename: str, corpus: Path, folder: Path) -> Path:
+    """A real graph, which the corpus's own script fills with random weights."""
+    command = [sys.executable, _in_corpus("fill_skeleton.py", corpus), Path(filename).stem, folder]
     subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
-    return folder / "torchvision_mask_rcnn.onnx"
+    return folder / filename
+
+
+mask_rcnn = partial(skeleton, "torchvision_mask_rcnn.onnx")
 
 
 def with_open_sizes(source: Path, output: Path) -> Path:
@@ -91,4 +89,12 @@ CATALOGUE = {
         "Tiny YOLOv3 stand-in", _stand_in, ("speed", "symbolic", "memory"), stride=32
     ),
     "mask-rcnn": Entry("Mask R-CNN skeleton", mask_rcnn, ("speed",)),
+    "tf-mask-rcnn": Entry(
+        "Object Detection API Mask R-CNN skeleton",
+        partial(skeleton, "odapi_mask_rcnn.pb"),
+        ("tensorflow",),
+    ),
+    "inception-v4": Entry(
+        "Inception v4 skeleton", partial(skeleton, "inception_v4.pb"), ("tensorflow",)
+    ),
 }

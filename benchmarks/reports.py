@@ -21,6 +21,7 @@ from benchmarks.open_sizes import (
 from benchmarks.plain_pipeline import PlainYolov8Masks
 from benchmarks.speed import ONNX_RUNTIME, OPENVINO, OURS, measure_speed
 from benchmarks.subjects import Subject
+from benchmarks.tensorflow_models import TENSORFLOW, compare_with_tensorflow
 
 _MEMORY_COLUMNS = 5
 
@@ -125,3 +126,23 @@ def report_memory(subjects: Sequence[Subject], sizes: int, threads: int) -> None
     for subject in subjects:
         held = resident_megabytes(subject.package, subject.entry.stride, sizes, threads)
         print_row(subject.entry.name, *(f"{max(held[start:end]):.0f}" for start, end in spans))
+
+
+def report_tensorflow(
+    subjects: Sequence[Subject], thread_counts: Sequence[int], rounds: int
+) -> None:
+    start_table(
+        "Median milliseconds a call, and the seconds from the .pb file to a verified package.",
+        *("Model", "Threads", OURS, TENSORFLOW, "Ratio", "Compile s", "Compile peak MB"),
+    )
+    for subject in subjects:
+        for threads in thread_counts:
+            seconds = compare_with_tensorflow(subject, threads, rounds)
+            print_row(
+                subject.entry.name,
+                threads,
+                *(f"{1e3 * seconds[engine]:.1f}" for engine in (OURS, TENSORFLOW)),
+                f"{seconds[OURS] / seconds[TENSORFLOW]:.2f}",
+                f"{subject.compile_seconds:.1f}",
+                f"{subject.compile_megabytes:.0f}",
+            )

@@ -96,9 +96,9 @@ def sample_inputs(package: Path, white: float) -> Tensors:
     for name, array in inputs.items():
         shape = array.shape
         if array.ndim in (3, 4) and shape[-3] == 3:
-            values = _photo(shape[-2], shape[-1]).transpose(2, 0, 1)
+            values = photo(shape[-2], shape[-1]).transpose(2, 0, 1)
         elif array.ndim in (3, 4) and shape[-1] == 3:
-            values = _photo(shape[-3], shape[-2])
+            values = photo(shape[-3], shape[-2])
         else:
             continue
         scale = 255 if array.dtype == np.uint8 else white
@@ -106,6 +106,6 @@ def sample_inputs(package: Path, white: float) -> Tensors:
     return inputs
 
 
-def _photo(height: int, width: int) -> NDArray[np.float64]:
-    with Image.open(ROOT / "examples" / "cat.jpg") as photo:
-        return np.asarray(photo.resize((width, height)), np.float64) / 255
+def photo(height: int, width: int) -> NDArray[np.float64]:
+    with Image.open(ROOT / "examples" / "cat.jpg") as picture:
+        return np.asarray(picture.resize((width, height)), np.float64) / 255

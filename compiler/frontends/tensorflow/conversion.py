@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
+import tensorflow as tf
 
 from compiler.errors import CompileError, UnsupportedOperatorError
 from compiler.frontends.tensorflow import operators  # noqa: F401  (fills the table of handlers)
@@ -62,9 +63,11 @@ def convert_graph(cut: Cut) -> tuple[onnx.ModelProto, set[str]]:
 
 def _describe_input(cut: Cut, name: str) -> onnx.ValueInfoProto:
     tensor = cut.graph.get_tensor_by_name(cut.inputs[name])
-    shape = None if tensor.shape.rank is None else tensor.shape.as_list()
+    shape = tensor.op.get_attr("shape") if tensor.op.type == "Placeholder" else tensor.shape
+    shape = tf.TensorShape(shape)
+    sizes = None if shape.rank is None else shape.as_list()
     try:
-        return onnx.helper.make_tensor_value_info(name, onnx_type(tensor.dtype), shape)
+        return onnx.helper.make_tensor_value_info(name, onnx_type(tensor.dtype), sizes)
     except UnsupportedFormError as form:
         raise CompileError(f"The input {name!r} takes {form}, which do not compile.") from form
 

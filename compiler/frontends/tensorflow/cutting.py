@@ -22,6 +22,7 @@ _QUEUES = frozenset(
 _VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 # A size of -1 that went through an unsigned 32-bit number.
 _UNSIGNED_MINUS_ONE = 2**32 - 1
+_LAST_VERSION_WITHOUT_SCALARS = 21
 
 Nodes = dict[str, Any]
 
@@ -68,8 +69,14 @@ def cut_graph(
     # A signature's inputs stay even where nothing reads them, since its reference wants them.
     kept = [s for s in sources if s in needed or (full(s) in public and not request.outputs)]
     found = {public.get(full(source), source): full(source) for source in kept}
+    # Old graphs write an unknown rank as they write a scalar. Beside a picture, it is a scalar.
+    may_be_scalar = (
+        whole.versions.producer > _LAST_VERSION_WITHOUT_SCALARS
+        or bool(request.shapes)
+        or any("shape" in nodes[s].attr and nodes[s].attr["shape"].shape.dim for s in kept)
+    )
     for key, tensor in found.items():
-        _shape_input(key, nodes[node_of(tensor)], request)
+        _shape_input(key, nodes[node_of(tensor)], request, may_be_scalar)
     part = _extract(whole, nodes, [*ends, *kept], needed | set(kept))
     graph = _load(name, part)
     if chosen is None:
@@ -139,21 +146,21 @@ def _choose_outputs(
     return chosen
 
 
-def _shape_input(key: str, node: Any, request: Request) -> None:
+def _shape_input(key: str, node: Any, request: Request, may_be_scalar: bool) -> None:
     if node.op != "Placeholder":
         return
+    if "shape" not in node.attr:
+        node.attr["shape"].shape.unknown_rank = True
     if node.attr["dtype"].type == tf.string.as_datatype_enum:
         raise CompileError(
             f"The input {key!r} takes strings, such as encoded pictures: export the model with an "
             "input of numbers (the Object Detection API calls that input type image_tensor)."
         )
     given = [dims for name, dims in request.shapes.items() if find_name(name, [key])]
-    is_stated = "shape" in node.attr and not node.attr["shape"].shape.unknown_rank
     shape = node.attr["shape"].shape
-    # Old graphs write an unknown rank as they write a scalar.
-    if given and not (is_stated and shape.dim):
+    if given and not shape.dim:
         shape.CopyFrom(tf.TensorShape([None] * len(given[0])).as_proto())
-    elif not is_stated:
+    elif shape.unknown_rank or (not shape.dim and not may_be_scalar):
         flag = shlex.quote(printable(f"{key}=N,224,224,3"))
         raise CompileError(
             f"The input {key!r} is of unknown rank. Pass a size or a name for each of its "

@@ -4,6 +4,7 @@ from compiler.frontends.tensorflow.operators import (  # noqa: F401
     arithmetic,
     arrays,
     control,
+    filters,
     images,
     layers,
     movement,

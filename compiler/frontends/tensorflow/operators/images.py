@@ -23,12 +23,12 @@ def _bilinear(node: Node) -> Any:
     return _resize(node, node.cast(node.inputs[0], FLOAT), "linear", coordinates)
 
 
-def _side(node: Node, axis: int) -> tuple[str, str, str]:
+def side_of(node: Node, axis: int) -> tuple[str, str, str]:
     """The source's size, the result's positions, and the source's pixels for each of those."""
     old, new = node.size(node.inputs[0], axis), node.op("Gather", node.integers(1), axis - 1)
     spans = [old, new]
     if node.attribute("align_corners"):
-        spans = [node.op("Sub", old, 1), node.op("Max", node.op("Sub", new, 1), 1)]
+        spans = [node.op("Sub", span, node.cast(node.op("Greater", new, 1))) for span in spans]
     scale = node.op("Div", *(node.cast(span, FLOAT) for span in spans))
     return old, node.cast(node.count_to(new), FLOAT), scale
 
@@ -44,7 +44,7 @@ def _nearest(node: Node) -> Any:
             return _resize(node, source, "nearest", "asymmetric", nearest_mode="floor")
     source = node.op("Transpose", source, perm=[0, 3, 1, 2])
     for axis in (2, 1):
-        size, at, scale = _side(node, axis)
+        size, at, scale = side_of(node, axis)
         at = node.op("Add", at, 0.5) if node.attribute("half_pixel_centers") else at
         at = node.op("Mul", at, scale)
         pixel = node.cast(at)

@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+
+from compiler import compile_model
+from compiler.errors import CompileError, UnsupportedOperatorError
+from compiler.frontends import load_source
+from compiler.frontends.imported import Request
+from compiler.frontends.tensorflow.graph import import_graph
+from sdk import load_model
+from tests.compiler.tensorflow_graphs.checks import floats, placeholder, source_of
+
+
+def classify(tf, image):
+    x = tf.nn.relu(tf.nn.conv2d(image, floats(3, 3, 3, 4), 2, "SAME"), name="features")
+    return tf.matmul(tf.reshape(x, [tf.shape(x)[0], -1]), floats(64, 5), name="logits")
+
+
+def ends(source):
+    graph = source.model.graph
+    return [value.name for value in graph.inputs], [value.name for value in graph.outputs]
+
+
+@pytest.mark.parametrize("batch", [-1, 2**32 - 1])
+def test_an_open_batch_stays_open_through_a_flatten(tf, graph, tmp_path, batch):
+    logits = classify(tf, placeholder("image", None, 8, 8, 3))
+    graph_def = graph.as_graph_def(add_shapes=True)
+    for node in graph_def.node:
+        for shape in [*node.attr["_output_shapes"].list.shape]:
+            if shape.dim and shape.dim[0].size == -1:
+                shape.dim[0].size = batch
+    graph_def.node[0].attr["shape"].shape.dim[0].size = batch
+    lines = []
+    package = tmp_path / "model.sight"
+    compile_model(graph_def.SerializeToString(), package, recipe="raw", progress=lines.append)
+    report = "\n".join(lines)
+    assert "Inputs: 'image'. Outputs: 'logits'." in report and "against TensorFlow" in report
+    with load_model(package) as model, tf.compat.v1.Session() as session:
+        for images in (floats(1, 8, 8, 3), floats(3, 8, 8, 3)):
+            expected = session.run(logits, {"image:0": images})
+            np.testing.assert_allclose(
+                model.run({"image:0": images})["logits"], expected, atol=1e-5
+            )
+
+
+@pytest.mark.parametrize("loss", ["built in", "by hand"])
+@pytest.mark.parametrize("result", ["logits", "probs"])
+def test_what_training_left_is_ignored(tf, graph, loss, result):
+    v1 = tf.compat.v1
+    image, truth = placeholder("image", None, 8, 8, 3), placeholder("y", None, 5)
+    placeholder("unused", 3)
+    with tf.control_dependencies([tf.debugging.assert_less(image, 1e9)]):
+        logits = classify(tf, tf.identity(image))
+    if result == "probs":
+        v1.summary.histogram("spread", tf.nn.softmax(logits, name="probs"))
+    if loss == "built in":
+        cost = tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(truth, logits))
+    else:
+        cost = tf.reduce_mean(tf.square(logits - truth))
+    weights = graph.get_operation_by_name("logits").inputs[1]
+    v1.train.AdamOptimizer().apply_gradients(
+        [(tf.gradients(cost, weights)[0], v1.Variable(floats(64, 5)))]
+    )
+    tf.reduce_mean(tf.cast(tf.equal(tf.argmax(logits, 1), tf.argmax(truth, 1)), "float32"))
+    v1.summary.scalar("cost", cost)
+    v1.summary.image("seen", image * 2)
+    v1.train.Saver()
+    assert ends(source_of(graph)) == (["image"], [result])
+
+
+def test_what_a_queue_hands_out_is_the_input(tf, graph):
+    queue = tf.queue.FIFOQueue(9, ["float32", "int32"], [(8, 8, 3), ()])
+    queue.enqueue([placeholder("one", 8, 8, 3), 1])
+    classify(tf, queue.dequeue_many(2, name="batch")[0])
+    source = load_source(graph.as_graph_def(add_shapes=True).SerializeToString())
+    assert ends(source) == (["batch"], ["logits"])
+    assert source.run_reference({"batch": floats(2, 8, 8, 3)})["logits"].shape == (2, 5)
+
+
+def test_outputs_cut_the_graph_before_what_is_unsupported(tf, graph):
+    logits = classify(tf, placeholder("image", None, 8, 8, 3))
+    tf.math.zeta(tf.math.digamma(logits, name="first"), placeholder("q"), name="second")
+    with pytest.raises(UnsupportedOperatorError) as refusal:
+        source_of(graph)
+    assert refusal.value.problems == ["Digamma node 'first'", "Zeta node 'second'"]
+    source = source_of(graph, outputs=["features:0", "logits"], shapes={"image:0": [2, 8, 8, 3]})
+    assert ends(source) == (["image"], ["features", "logits"])
+    with pytest.raises(CompileError, match="no such tensor. Similar names: 'logits'"):
+        source_of(graph, outputs=["logit"])
+    with pytest.raises(CompileError, match="has 1 results"):
+        source_of(graph, outputs=["logits:1"])
+
+
+def test_an_input_of_unknown_rank_needs_a_shape(tf, graph):
+    classify(tf, tf.compat.v1.placeholder("float32", name="image"))
+    with pytest.raises(CompileError, match="unknown rank.*--shape image="):
+        source_of(graph)
+    assert len(source_of(graph, shapes={"image": ["N", 8, 8, 3]}).model.graph.inputs[0].shape) == 4
+
+
+def test_a_tensor_inside_a_loop_is_no_output(tf, old_control_flow, graph):
+    tf.while_loop(lambda x: x < 9, lambda x: tf.add(x, 1, name="step"), [placeholder("x")])
+    with pytest.raises(CompileError, match="only exists inside a loop"):
+        source_of(graph, outputs=["while/step"])
+
+
+def test_graphs_that_are_empty_or_not_frozen_are_refused(tf, graph):
+    with pytest.raises(CompileError, match="without any node"):
+        import_graph("empty.pb", "", graph.as_graph_def(), Request())
+    tf.multiply(placeholder("x", 2), tf.compat.v1.Variable([1.0, 2.0], name="gain"))
+    with pytest.raises(CompileError, match="not frozen.*'gain'"):
+        import_graph("live.pb", "", graph.as_graph_def(), Request())
+
+
+def test_the_reference_goes_on_from_a_forced_value_and_still_tells_its_own(tf, graph):
+    tf.negative(tf.square(placeholder("x", 2), name="squared"), name="y")
+    source = source_of(graph)
+    assert source.tensor_names == {"x", "squared", "y"}
+    forced = {"squared": np.float32([7, 8])}
+    answers = source.run_reference({"x": np.float32([2, 3])}, ["squared", "y"], forced)
+    assert (answers["squared"].tolist(), answers["y"].tolist()) == ([4, 9], [-7, -8])

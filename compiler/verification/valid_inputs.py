@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import heapq
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,6 +31,8 @@ _MOST_SECONDS = 20.0
 _SHARE_FOR_BETTER = 0.05
 # An input of at most this many elements may be a setting rather than data.
 _LONGEST_SETTING = 10
+# A setting of such a name counts pixels, and a fraction of one can blow a picture up.
+_PIXELS = re.compile("size|height|width", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,12 @@ def make_inputs(
     feeds = {}
     for spec, choice in zip(inputs, choices or [0] * len(inputs), strict=True):
         tensor = _random_tensor(random, shapes[spec.name], np.dtype(spec.dtype), seed)
+        if (
+            tensor.dtype.kind == "f"
+            and tensor.size <= _LONGEST_SETTING
+            and _PIXELS.search(spec.name)
+        ):
+            tensor = np.floor(16 + 32 * np.abs(tensor))
         if choice:
             settings = _settings(spec, shapes, seed)
             values = settings[(choice - 1) % len(settings)]

@@ -57,6 +57,9 @@ def find_outputs(nodes: Mapping[str, Any], sources: Collection[str]) -> list[str
         and (_LABEL.search(source) or not learning.isdisjoint(after([source])))
     ]
     learning |= after(labels)
+    # A class that is only chosen to be compared with a label.
+    choices = (name for name in nodes if nodes[name].op == "ArgMax" and readers[name])
+    learning |= {name for name in choices if learning.issuperset(readers[name])}
     leftovers = learning | bookkeeping
     sizes = {name for name in nodes if nodes[name].op in _SIZES}
     live = after(sources, leftovers) - leftovers

@@ -84,7 +84,7 @@ def test_outputs_cut_the_graph_before_what_is_unsupported(tf, graph):
     assert refusal.value.problems == ["Digamma node 'first'", "Zeta node 'second'"]
     source = source_of(graph, outputs=["features:0", "logits"], shapes={"image:0": [2, 8, 8, 3]})
     assert ends(source) == (["image"], ["features", "logits"])
-    with pytest.raises(CompileError, match="no such tensor. Similar names: 'logits'"):
+    with pytest.raises(CompileError, match=r"no such tensor. Similar names: 'logits'"):
         source_of(graph, outputs=["logit"])
     with pytest.raises(CompileError, match="has 1 results"):
         source_of(graph, outputs=["logits:1"])
@@ -92,7 +92,7 @@ def test_outputs_cut_the_graph_before_what_is_unsupported(tf, graph):
 
 def test_an_input_of_unknown_rank_needs_a_shape(tf, graph):
     classify(tf, tf.compat.v1.placeholder("float32", name="image"))
-    with pytest.raises(CompileError, match="unknown rank.*--shape image="):
+    with pytest.raises(CompileError, match=r"unknown rank.*--shape image="):
         source_of(graph)
     assert len(source_of(graph, shapes={"image": ["N", 8, 8, 3]}).model.graph.inputs[0].shape) == 4
 
@@ -107,7 +107,7 @@ def test_graphs_that_are_empty_or_not_frozen_are_refused(tf, graph):
     with pytest.raises(CompileError, match="without any node"):
         import_graph("empty.pb", "", graph.as_graph_def(), Request())
     tf.multiply(placeholder("x", 2), tf.compat.v1.Variable([1.0, 2.0], name="gain"))
-    with pytest.raises(CompileError, match="not frozen.*'gain'"):
+    with pytest.raises(CompileError, match=r"not frozen.*'gain'"):
         import_graph("live.pb", "", graph.as_graph_def(), Request())
 
 

@@ -16,15 +16,21 @@ def _fake_quantize(node: Node) -> Any:
         np.array(node.attribute(name) if len(node.inputs) == 1 else node.fixed(i, "a range"), "f4")
         for i, name in ((1, "min"), (2, "max"))
     )
-    if not low.any() and not high.any():
-        return node.op("Mul", node.inputs[0], 0.0)
+    # A range from 0 to 0 gives zeros.
+    is_used = (low != 0) | (high != 0)
+    high = np.where(is_used, high, np.float32(1))
     first = np.float32(node.attribute("narrow_range"))
     last = np.float32(2 ** node.attribute("num_bits") - 1)
     # The range is nudged so that 0 is one of the levels.
     step = (high - low) / (last - first)
     zero = np.floor(np.clip(first - low / step, first, last) + np.float32(0.5))
+    inverse = (last - first) / (high - low)
     low, high = (first - zero) * step, (last - zero) * step
-    clamped = node.op("Max", node.op("Min", node.inputs[0], high), low)
-    levels = node.op("Mul", node.op("Sub", clamped, low), np.float32(1) / step)
-    rounded = node.op("Floor", node.op("Add", levels, 0.5))
-    return node.op("Add", node.op("Mul", rounded, step), low)
+    above = node.op("Sub", node.op("Max", node.op("Min", node.inputs[0], high), low), low)
+    # Each form rounds in its own way, which decides the level of a number halfway between two.
+    if node.type == "FakeQuantWithMinMaxVars":
+        levels = node.op("Div", above, step)
+    else:
+        levels = node.op("Relu", node.op("Mul", above, inverse))  # Relu keeps it from fusing
+    nearest = node.op("Floor", node.op("Add", node.op("Sub", levels, zero - first), 0.5))
+    return node.op("Mul", nearest, step * is_used)

@@ -12,7 +12,7 @@ from tests import ROOT
 from tests.compiler.frontends.pytorch.comparisons import box_differences, class_difference, forward
 
 NAMES = dict(enumerate(["ant", "bee", "cat", "dog", "eel"]))
-LAYERS = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+LAYERS = {"encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
 HEADS = {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "num_queries": 12}
 DETECTOR = {**LAYERS, **HEADS, "d_model": 64, "id2label": NAMES}
 BACKBONE = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}

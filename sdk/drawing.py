@@ -27,13 +27,17 @@ def draw_result(canvas: Image.Image, result: Result) -> None:
     text_size = max(11, round(sum(canvas.size) / 80))
     pen = _Pen(canvas, text_size)
     colours = [_colour(class_id) for class_id in result.class_ids.tolist()]
+    style = ".2f" if result.class_map is None else ".1%"
     captions = [
-        f"{printable(label)[:_MAX_LABEL_LETTERS]} {score:.2f}"
+        f"{printable(label)[:_MAX_LABEL_LETTERS]} {score:{style}}"
         for label, score in zip(result.labels, result.scores)
     ]
     if result.class_map is not None:
-        for class_id, colour in zip(result.class_ids, colours):
-            _tint(canvas, result.class_map == class_id, colour)
+        for index, class_id in enumerate(result.class_ids):
+            if result.labels[index].strip("_").lower() == "background":
+                colours[index] = (255, 255, 255)
+            else:
+                _tint(canvas, result.class_map == class_id, colours[index])
         _outline(canvas, result.class_map)
     if result.boxes is None:
         for row, (caption, colour) in enumerate(zip(captions, colours)):

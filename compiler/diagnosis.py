@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import subprocess
 from importlib import metadata
+from typing import NamedTuple
 
+from compiler.extras import EXTRAS, is_installed
 from compiler.linker import LINKER_FIX, find_linker
 from sdk.extras import install_command
 from sdk.versions import TVM_VERSION
 
-# What was looked at, whether it is in order, what was found, and the fix.
-Finding = tuple[str, bool, str, str]
+
+class Finding(NamedTuple):
+    name: str
+    ok: bool
+    detail: str
+    fix: str = ""
+    required: bool = True
+
+
 
 
 def diagnose() -> list[Finding]:
@@ -20,6 +29,7 @@ def diagnose() -> list[Finding]:
         _package("ONNX IR", "onnx-ir"),
         _package("ONNX Runtime", "onnxruntime"),
         _linker(),
+        *map(_extra, EXTRAS),
     ]
 
 
@@ -30,19 +40,26 @@ def _package(title: str, name: str, needed: str | None = None) -> Finding:
         # Other builds, such as onnxruntime-gpu, provide the same module under another name.
         providers = metadata.packages_distributions().get(name.replace("-", "_"))
         if not providers:
-            return title, False, f"{name} is not installed", install_command("compile")
+            return Finding(title, False, f"{name} is not installed", install_command("compile"))
         version = metadata.version(providers[0])
     if needed not in (None, version):
-        return title, False, f"{name} {version}, but {needed} is needed", install_command("compile")
-    return title, True, version, ""
+        return Finding(title, False, f"{name} {version}, but {needed} is needed", install_command("compile"))
+    return Finding(title, True, version)
+
+
+def _extra(name: str) -> Finding:
+    """Without importing it, which would take seconds."""
+    installed = is_installed(name)
+    detail = f"{'reads' if installed else 'is needed only for'} {EXTRAS[name].formats}"
+    return Finding(f"extra {name}", installed, detail, install_command(name), required=False)
 
 
 def _linker() -> Finding:
     command = find_linker()
     if command is None:
-        return "linker", False, "not found", LINKER_FIX
+        return Finding("linker", False, "not found", LINKER_FIX)
     try:
         answer = subprocess.run([*command, "--version"], capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        return "linker", False, f"{command[0]} does not run: {error}", LINKER_FIX
-    return "linker", True, answer.stdout.partition("(")[0].strip(), ""
+        return Finding("linker", False, f"{command[0]} does not run: {error}", LINKER_FIX)
+    return Finding("linker", True, answer.stdout.partition("(")[0].strip())

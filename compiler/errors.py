@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from sdk.errors import SightpackError
 from sdk.text import printable
 
@@ -12,6 +14,9 @@ class CompileError(SightpackError):
 
 class UnsupportedOperatorError(CompileError):
     """The model uses operators, or forms of them, that have no kernel."""
+
+    # Where a front end gave up: the model's inputs, outputs and operators, for `inspect`.
+    outline: dict[str, Any] | None = None
 
     def __init__(self, problems: list[str]) -> None:
         super().__init__(problems)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from compiler.build import tensor_specs
 from compiler.errors import CompileError, UnsupportedOperatorError
-from compiler.frontends import load_source
-from compiler.frontends.formats import parse_onnx, read_file
+from compiler.frontends.imported import Imported, Request
 from compiler.frontends.onnx_graph import import_model
+from compiler.frontends.readers import read_model
+from compiler.frontends.source import Source, as_source
 from compiler.lowering.graph import lower_graph
 from compiler.passes import simplify
 from compiler.progress import Progress
@@ -22,18 +23,20 @@ from compiler.recipes import choose_recipe
 from compiler.targets import host_target
 
 
-def describe_source(path: str) -> dict[str, Any]:
+def describe_source(path: str, **settings: Any) -> dict[str, Any]:
+    """`settings` are fields of a `Request`."""
+    request = Request(**settings)
+    description: dict[str, Any] = {
+        "inputs": [], "outputs": [], "operators": {}, "unsupported": [], "recipe": None,
+    }
     with Progress(None).stage("Inspecting the model"):
-        stored = import_model(parse_onnx(read_file(Path(path)), Path(path).name)).graph
-        description: dict[str, Any] = {
-            "inputs": _tensors(value for value in stored.inputs if not value.is_initializer()),
-            "outputs": _tensors(stored.outputs),
-            "operators": dict(Counter(node.op_type for node in stored.all_nodes())),
-            "unsupported": [],
-            "recipe": None,
-        }
         try:
-            description |= _try_to_lower(path)
+            imported = read_model(path, request)
+        except UnsupportedOperatorError as error:
+            return description | (error.outline or {}) | {"unsupported": error.problems}
+        description |= _as_stored(imported)
+        try:
+            description |= _try_to_lower(as_source(imported, request))
         except UnsupportedOperatorError as error:
             description["unsupported"] = error.problems
         except CompileError as error:
@@ -41,8 +44,16 @@ def describe_source(path: str) -> dict[str, Any]:
         return description
 
 
-def _try_to_lower(path: str) -> dict[str, Any]:
-    source = load_source(path)
+def _as_stored(imported: Imported) -> dict[str, Any]:
+    stored = import_model(copy.deepcopy(imported.proto)).graph
+    return {
+        "inputs": _tensors(value for value in stored.inputs if not value.is_initializer()),
+        "outputs": _tensors(stored.outputs),
+        "operators": dict(imported.operators or Counter(n.op_type for n in stored.all_nodes())),
+    }
+
+
+def _try_to_lower(source: Source) -> dict[str, Any]:
     graph = source.model.graph
     simplify(source.model)
     lower_graph(graph, host_target())

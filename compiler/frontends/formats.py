@@ -1,8 +1,9 @@
 """Telling by its content what a model file is, with no framework's help."""
 
+import hashlib
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from pathlib import Path
 from typing import BinaryIO
@@ -161,6 +162,16 @@ def read_file(path: Path) -> bytes:
         return path.read_bytes()
     except (OSError, ValueError) as error:
         raise _unreadable(path, error) from error
+
+
+def digest_of(files: Iterable[Path]) -> str:
+    """The SHA-256 of the files' contents, one after another."""
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            while chunk := file.read(2**20):
+                digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _unreadable(path: Path, error: Exception) -> CompileError:

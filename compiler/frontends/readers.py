@@ -21,6 +21,7 @@ _OF_BYTES = {
     Format.GRAPH_DEF: "tensorflow.files.import_frozen",
 }
 _OF_PATH = {
+    Format.GRAPH_DEF: "tensorflow.files.import_graph_file",
     Format.SAVED_MODEL: "tensorflow.saved_model.import_saved_model",
     Format.META_GRAPH: "tensorflow.checkpoint.import_checkpoint",
     Format.CHECKPOINT: "tensorflow.checkpoint.import_checkpoint",
@@ -29,7 +30,7 @@ _OF_PATH = {
     Format.EXPORTED_PROGRAM: "pytorch.import_exported",
     Format.ARCHIVE: "archives.import_archive",
 }
-_WITH_SIGNATURES = (Format.SAVED_MODEL, Format.TFLITE, Format.ARCHIVE)
+WITH_SIGNATURES = (Format.SAVED_MODEL, Format.TFLITE, Format.ARCHIVE)
 
 
 def read_model(source: Any, request: Request) -> Imported:
@@ -61,13 +62,13 @@ def read_path(path: Path, request: Request) -> Imported:
         return _call("folders.import_folder", path, request)
     is_prefix = any(os.path.isfile(f"{path}{end}") for end in (".index", ".meta"))  # noqa: PTH113
     found = Format.CHECKPOINT if is_prefix and not path.exists() else identify(path)
-    if request.signature is not None and found not in _WITH_SIGNATURES:
+    if request.signature is not None and found not in WITH_SIGNATURES:
         raise CompileError(f"--signature does not apply: {path.name!r} is {found.value}.")
     if found is Format.ONNX:
         return import_onnx(path.name, read_file(path), path.absolute())
-    if found in _OF_BYTES:
-        return _call(_OF_BYTES[found], path.name, read_file(path), request)
-    return _call(_OF_PATH[found], path, request)
+    if found in _OF_PATH:
+        return _call(_OF_PATH[found], path, request)
+    return _call(_OF_BYTES[found], path.name, read_file(path), request)
 
 
 def import_onnx(name: str, data: bytes, path: Path | None) -> Imported:

@@ -15,6 +15,7 @@ from compiler.recipes.match import FLOATS, Match, Misfit, NearMiss, describe
 from compiler.recipes.processor import declared_preprocess
 from sdk.manifest import TensorSpec
 from sdk.recipe import Preprocess, Recipe
+from sdk.text import printable
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ NORMALISATIONS = {
     "imagenet": Normalisation((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
     "imagenet-minus-1-to-1": Normalisation((127.5,), (127.5,)),
     "imagenet-caffe": Normalisation((103.939, 116.779, 123.68), (1.0,), "BGR"),
+    "imagenet-less-mean": Normalisation((123.68, 116.779, 103.939), (1.0,)),
     "imagenet-0-to-1": Normalisation((0.0,), (255.0,)),
     "imagenet-0-to-255": Normalisation((0.0,), (1.0,)),
 }
@@ -75,9 +77,11 @@ def match_classifier(evidence: Evidence, name: str = "") -> Match:
     elif evidence.image.spec.dtype not in FLOATS:
         notes.append("Assumed that the 8-bit input takes pixels without normalisation.")
     elif not name:
+        reason = evidence.metadata.get("normalisation_reason")
+        is_hinted = reason and evidence.metadata.get("normalisation") == chosen
+        why = f"as {printable(str(reason))}" if is_hinted else "which the model does not state"
         notes.append(
-            "Assumed this normalisation, which the model does not state; --recipe settles it: "
-            f"{', '.join(NORMALISATIONS)}."
+            f"Assumed this normalisation, {why}; --recipe settles it: {', '.join(NORMALISATIONS)}."
         )
     options = {"output": output.name, "activation": activation}
     recipe = Recipe(chosen, preprocess, "classification", options)
@@ -139,6 +143,8 @@ def _likely_normalisation(evidence: Evidence, classes: int) -> str:
         fits = evidence.image.is_calibrated_for
         calibrated = (name for name, how in NORMALISATIONS.items() if fits(how.mean, how.std))
         return next(calibrated, "imagenet-0-to-255")
+    if evidence.metadata.get("normalisation") in NORMALISATIONS:
+        return evidence.metadata["normalisation"]
     if evidence.metadata.get("task") == "classify" or evidence.image.channels == 1:
         return "imagenet-0-to-1"
     # A background class is the mark of TF-Slim's models.

@@ -6,7 +6,7 @@ import argparse
 from dataclasses import asdict
 from typing import Any
 
-from sdk.cli.common import add_json_argument, print_json, print_table
+from sdk.cli.common import add_json_argument, add_source_arguments, print_json, print_table, source_settings
 from sdk.devices import best_variant, obstacle
 from sdk.errors import SightpackError
 from sdk.extras import entry_points, missing_extra
@@ -23,16 +23,19 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser(
         "inspect",
         help="describe a package or a source model",
-        description="Describe a package or a source model. No code of it is run.",
+        description="Describe a package or a source model. No code of it is run without --trust-code.",
     )
     parser.add_argument("path", metavar="PACKAGE|MODEL")
     add_json_argument(parser)
+    add_source_arguments(parser)
     parser.set_defaults(handler=_inspect)
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
-    describe = _describe_package if is_meant_as_package(arguments.path) else _describe_source
-    description, rows = describe(arguments.path)
+    if is_meant_as_package(arguments.path):
+        description, rows = _describe_package(arguments.path)
+    else:
+        description, rows = _describe_source(arguments.path, source_settings(arguments))
     if arguments.json:
         print_json(description)
     else:
@@ -61,12 +64,12 @@ def _describe_package(path: str) -> tuple[dict[str, Any], Rows]:
     return description, rows
 
 
-def _describe_source(path: str) -> tuple[dict[str, Any], Rows]:
+def _describe_source(path: str, settings: dict[str, Any]) -> tuple[dict[str, Any], Rows]:
     point = entry_points("sightpack.extensions").get("describe_model")
     try:
         if point is None:
             raise ImportError("describe_model")
-        description = point.load()(path)
+        description = point.load()(path, **settings)
     except ImportError as error:
         raise SightpackError(missing_extra("Inspecting a source model", "compile")) from error
     counts = sorted(description["operators"].items(), key=lambda item: (-item[1], item[0]))

@@ -1,6 +1,7 @@
 """The compiler's part of `sightpack doctor`."""
 
 import json
+import re
 from importlib import metadata
 
 import pytest
@@ -11,7 +12,7 @@ from compiler import diagnosis
 def failures(command):
     done = command("doctor", "--json")
     report = json.loads(done.out)
-    failed = {check["name"]: check for check in report["checks"] if not check["ok"]}
+    failed = {c["name"]: c for c in report["checks"] if c["required"] and not c["ok"]}
     assert (done.status, report["ok"]) == ((1, False) if failed else (0, True))
     return failed
 
@@ -54,3 +55,10 @@ def test_another_build_of_onnx_runtime_will_do(command, monkeypatch):
     providers = {"onnxruntime": ["onnxruntime-gpu"]}
     monkeypatch.setattr(metadata, "packages_distributions", lambda: providers)
     assert not failures(command)
+
+
+def test_an_absent_framework_is_no_failure_and_comes_with_its_extra(command, monkeypatch):
+    monkeypatch.setattr(diagnosis, "is_installed", lambda extra: extra != "tflite")
+    done = command("doctor")
+    assert done.status == 0
+    assert re.search(r"ok +extra tensorflow.*\nabsent +extra tflite.*\n.*\[tflite]", done.out)

@@ -1,0 +1,143 @@
+"""A model inside a tar or zip archive, or compressed by itself."""
+
+import bz2
+import gzip
+import lzma
+import stat
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+import onnx
+from onnx.external_data_helper import load_external_data_for_model
+
+from compiler.errors import CompileError, summarize
+from compiler.frontends.folders import import_folder
+from compiler.frontends.formats import LARGEST_FILE, digest_of
+from compiler.frontends.imported import Imported, Request
+from compiler.frontends.readers import import_onnx
+
+MOST_BYTES = 8 * 2**30
+MOST_ENTRIES = 10_000
+_CHUNK = 2**20
+_OPENERS: dict[bytes, Callable[[Path], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZ": bz2.open,
+    b"\xfd7": lzma.open,
+}
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError)
+
+# An entry's name and its content, which only a plain file has.
+Entry = tuple[str, IO[bytes] | None]
+
+
+def import_archive(path: Path, request: Request) -> Imported:
+    with tempfile.TemporaryDirectory(prefix="sightpack-") as folder:
+        unpack(path, Path(folder))
+        imported = import_folder(Path(folder), request, path.name)
+        if imported.path is not None:
+            imported = _without_files(imported, imported.path.parent, path.name)
+    return replace(imported, name=path.name, sha256=digest_of([path]))
+
+
+def unpack(path: Path, folder: Path) -> None:
+    """Writes the plain files only. With no links made, no name can lead out of the folder."""
+    room = MOST_BYTES
+    try:
+        with ExitStack() as files:
+            for count, (name, content) in enumerate(_entries(path, files), start=1):
+                if count > MOST_ENTRIES:
+                    raise _too_large(path, f"{MOST_ENTRIES:,} entries")
+                inner = PurePosixPath(name.replace("\\", "/"))
+                if inner.is_absolute() or ".." in inner.parts:
+                    raise CompileError(
+                        f"{path.name!r} has an entry, {name[:200]!r}, that points outside the "
+                        "archive: get the model from a source that you trust."
+                    )
+                if content is None:
+                    continue
+                (folder / inner).parent.mkdir(parents=True, exist_ok=True)
+                with (folder / inner).open("wb") as file:
+                    while chunk := content.read(_CHUNK):
+                        room -= len(chunk)
+                        if room < 0:
+                            raise _too_large(path, f"{MOST_BYTES / 2**30:g} GB")
+                        file.write(chunk)
+    except (*_DAMAGE, OSError, ValueError, RuntimeError) as error:
+        is_ours = isinstance(error, OSError) and error.errno is not None
+        advice = "unpack it yourself and name the model" if is_ours else "download it again"
+        raise CompileError(
+            f"Cannot unpack {path.name!r} ({summarize(error)}): {advice}."
+        ) from error
+
+
+def _too_large(path: Path, limit: str) -> CompileError:
+    return CompileError(
+        f"{path.name!r} holds more than {limit}, the limit for an archive: unpack it yourself and "
+        "name the model."
+    )
+
+
+def _entries(path: Path, files: ExitStack) -> Iterator[Entry]:
+    stream: Any = files.enter_context(path.open("rb"))
+    magic = stream.read(2)
+    if magic == b"PK":
+        archive = files.enter_context(zipfile.ZipFile(stream))
+        for item in archive.infolist():
+            if item.is_dir() or stat.S_ISLNK(item.external_attr >> 16):
+                yield item.filename, None
+                continue
+            with archive.open(item) as content:
+                yield item.filename, content
+        return
+    if magic in _OPENERS:
+        stream = files.enter_context(_OPENERS[magic](path))
+    stream.seek(257)
+    is_tar = stream.read(5) == b"ustar"
+    stream.seek(0)
+    if not is_tar:
+        yield path.stem, stream
+        return
+    bounded: Any = _Bounded(stream, path)
+    tar = files.enter_context(tarfile.TarFile(fileobj=bounded))
+    for member in tar:
+        yield member.name, tar.extractfile(member) if member.isreg() else None
+
+
+class _Bounded:
+    """tarfile reads a header whole and skips what it is not asked for, however large either is."""
+
+    def __init__(self, stream: IO[bytes], path: Path) -> None:
+        self._stream, self._path = stream, path
+        self.tell = stream.tell
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= 2 * _CHUNK:
+            raise tarfile.TarError("a header is too large")
+        return self._stream.read(size)
+
+    def seek(self, position: int) -> int:
+        if position > 2 * MOST_BYTES + _CHUNK:
+            raise _too_large(self._path, f"{MOST_BYTES / 2**30:g} GB")
+        return self._stream.seek(position)
+
+
+def _without_files(imported: Imported, folder: Path, archive: str) -> Imported:
+    """An ONNX model's external data is read late, when the folder is gone."""
+    try:
+        load_external_data_for_model(imported.proto, str(folder))
+    except (onnx.checker.ValidationError, OSError, ValueError) as error:
+        raise CompileError(
+            f"Cannot read the external data of the model in {archive!r} ({summarize(error)}): "
+            "unpack the archive yourself and name the model."
+        ) from error
+    if imported.proto.ByteSize() > LARGEST_FILE:
+        raise CompileError(f"The model in {archive!r} is over 2 GB: unpack the archive first.")
+    whole = import_onnx(imported.name, imported.proto.SerializeToString(), None)
+    return replace(whole, metadata=imported.metadata)

@@ -1,0 +1,111 @@
+"""SavedModels of TensorFlow 1 and 2."""
+
+from pathlib import Path
+from typing import Any
+
+from compiler.errors import CompileError, summarize
+from compiler.frontends.formats import digest_of, read_file
+from compiler.frontends.frameworks import framework
+from compiler.frontends.imported import Imported, Request, Tensors
+from compiler.frontends.inputs import list_names
+from compiler.frontends.refusals import EMPTY_GRAPH
+from compiler.frontends.tensorflow.checkpoint import files_of
+from compiler.frontends.tensorflow.loaded import import_function
+from compiler.frontends.tensorflow.messages import parse
+from compiler.frontends.tensorflow.safety import refuse_unsafe
+
+_USUAL_SIGNATURES = ("serving_default", "serve", "predict", "default")
+
+
+def import_saved_model(path: Path, request: Request) -> Imported:
+    """`path` is the saved_model.pb."""
+    folder = path.absolute().parent
+    weights = folder / "variables" / "variables"
+    with framework("tensorflow", "Reading a SavedModel", request):
+        from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+        from compiler.frontends.tensorflow.restoring import import_unfrozen
+
+        graphs = parse(SavedModel(), path.name, read_file(path)).meta_graphs
+        if not graphs:
+            raise CompileError(f"{path.name!r} {EMPTY_GRAPH}")
+        # The others are for training, or for an accelerator.
+        graph = min(graphs, key=lambda g: ("serve" not in _tags(g), len(_tags(g))))
+        key = _choose_signature(graph, folder.name, request)
+        digest = digest_of([path, *files_of(weights)])
+        inputs = outputs = None
+        if key is not None:
+            signature = graph.signature_def[key]
+            inputs, outputs = _tensors(signature.inputs), _tensors(signature.outputs)
+        if graph.HasField("object_graph_def"):
+            if key is None:
+                raise CompileError(
+                    f"The SavedModel {folder.name!r} has no signature: save it again with "
+                    "tf.saved_model.save(model, folder, signatures=function)."
+                )
+            return _import_object(folder, digest, graph, key, request)
+        prefix = weights if files_of(weights) else None
+        return import_unfrozen(folder.name, digest, graph.graph_def, prefix, request, inputs, outputs)
+
+
+def _tags(graph: Any) -> list[str]:
+    return list(graph.meta_info_def.tags)
+
+
+def _tensors(infos: Any) -> dict[str, str]:
+    if composite := [key for key in infos if not infos[key].name]:
+        raise CompileError(
+            f"The signature's {list_names(composite)} is sparse or ragged: export a signature of "
+            "dense tensors."
+        )
+    return {key: infos[key].name for key in sorted(infos)}
+
+
+def _choose_signature(graph: Any, name: str, request: Request) -> str | None:
+    keys = sorted(key for key in graph.signature_def if not key.startswith("__saved_model_"))
+    listed = list_names(keys) if keys else "none"
+    if request.signature is not None:
+        if request.signature not in keys:
+            raise CompileError(
+                f"The SavedModel {name!r} has no signature {request.signature!r}; it has {listed}."
+            )
+        return request.signature
+    if len(keys) <= 1:
+        return keys[0] if keys else None
+    chosen = next((key for key in _USUAL_SIGNATURES if key in keys), None)
+    if chosen is None:
+        raise CompileError(
+            f"The SavedModel {name!r} has several signatures ({listed}): choose one with "
+            "--signature NAME."
+        )
+    request.say(f"Using the signature {chosen!r} of {listed}; --signature NAME picks another.")
+    return chosen
+
+
+def _import_object(folder: Path, digest: str, graph: Any, key: str, request: Request) -> Imported:
+    import tensorflow as tf
+
+    # Loading may call any of an object's functions: to restore it, or to set up a resource.
+    functions = list(graph.object_graph_def.concrete_functions)
+    for item in graph.object_graph_def.nodes:
+        functions += item.function.concrete_functions
+        functions.append(item.bare_concrete_function.concrete_function_name)
+    refuse_unsafe(folder.name, (), graph.graph_def.library, request, functions)
+    try:
+        loaded = tf.saved_model.load(str(folder), tags=_tags(graph))
+    except Exception as error:
+        raise CompileError(
+            f"TensorFlow cannot load the SavedModel {folder.name!r} ({summarize(error)}): it needs "
+            "the whole folder, with saved_model.pb and variables/, and no custom operators."
+        ) from error
+    function = loaded.signatures[key]
+    inputs = sorted(function.structured_input_signature[1])
+
+    def call(feeds: Tensors) -> Any:
+        # Through `loaded`, which owns the variables.
+        return loaded.signatures[key](**{name: tf.constant(feeds[name]) for name in inputs})
+
+    outputs = sorted(function.structured_outputs)
+    return import_function(
+        folder.name, digest, function, inputs, outputs, call, "TensorFlow", request
+    )

@@ -20,8 +20,6 @@ class Finding(NamedTuple):
     required: bool = True
 
 
-
-
 def diagnose() -> list[Finding]:
     return [
         _package("TVM compiler", "apache-tvm", TVM_VERSION),
@@ -43,7 +41,9 @@ def _package(title: str, name: str, needed: str | None = None) -> Finding:
             return Finding(title, False, f"{name} is not installed", install_command("compile"))
         version = metadata.version(providers[0])
     if needed not in (None, version):
-        return Finding(title, False, f"{name} {version}, but {needed} is needed", install_command("compile"))
+        return Finding(
+            title, False, f"{name} {version}, but {needed} is needed", install_command("compile")
+        )
     return Finding(title, True, version)
 
 

@@ -27,7 +27,11 @@ def describe_source(path: str, **settings: Any) -> dict[str, Any]:
     """`settings` are fields of a `Request`."""
     request = Request(**settings)
     description: dict[str, Any] = {
-        "inputs": [], "outputs": [], "operators": {}, "unsupported": [], "recipe": None,
+        "inputs": [],
+        "outputs": [],
+        "operators": {},
+        "unsupported": [],
+        "recipe": None,
     }
     with Progress(None).stage("Inspecting the model"):
         try:

@@ -1,6 +1,6 @@
 """What every front end is asked for, and what it hands back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -61,3 +61,22 @@ class Imported:
     operators: Mapping[str, int] | None = None
     # The computed tensors that are quantized. Verification then goes from each to the next.
     quantized: tuple[str, ...] = ()
+
+
+# A tensor's name, type and sizes, of which None is open.
+Spec = tuple[str, str, Sequence[int | None]]
+
+
+def outline(
+    inputs: Iterable[Spec], outputs: Iterable[Spec], operators: Mapping[str, int]
+) -> dict[str, Any]:
+    """For `UnsupportedOperatorError.outline`."""
+
+    def described(specs: Iterable[Spec]) -> list[dict[str, Any]]:
+        return [
+            {"name": name, "dtype": dtype, "shape": ["?" if n is None else int(n) for n in sizes]}
+            for name, dtype, sizes in specs
+        ]
+
+    tensors = {"inputs": described(inputs), "outputs": described(outputs)}
+    return {**tensors, "operators": dict(operators)}

@@ -6,7 +6,13 @@ import argparse
 from dataclasses import asdict
 from typing import Any
 
-from sdk.cli.common import add_json_argument, add_source_arguments, print_json, print_table, source_settings
+from sdk.cli.common import (
+    add_json_argument,
+    add_source_arguments,
+    print_json,
+    print_table,
+    source_settings,
+)
 from sdk.devices import best_variant, obstacle
 from sdk.errors import SightpackError
 from sdk.extras import entry_points, missing_extra
@@ -23,7 +29,7 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser(
         "inspect",
         help="describe a package or a source model",
-        description="Describe a package or a source model. No code of it is run without --trust-code.",
+        description="Describe a package or a source model. By default no code of it is run.",
     )
     parser.add_argument("path", metavar="PACKAGE|MODEL")
     add_json_argument(parser)

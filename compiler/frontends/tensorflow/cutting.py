@@ -2,7 +2,7 @@
 
 import difflib
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +13,14 @@ from compiler.frontends.imported import Request
 from compiler.frontends.inputs import find_name, list_names
 from compiler.frontends.tensorflow.endpoints import find_outputs
 from compiler.frontends.tensorflow.names import data_inputs, full, node_of, reach, short
+from compiler.frontends.tensorflow.safety import refuse_unsafe
 from sdk.text import printable
 
 _QUEUES = frozenset(
     """QueueDequeue QueueDequeueV2 QueueDequeueMany QueueDequeueManyV2 QueueDequeueUpTo
     QueueDequeueUpToV2 IteratorGetNext IteratorGetNextSync""".split()
 )
-_VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
+VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 # A size of -1 that went through an unsigned 32-bit number.
 _UNSIGNED_MINUS_ONE = 2**32 - 1
 _LAST_VERSION_WITHOUT_SCALARS = 21
@@ -42,6 +43,7 @@ def cut_graph(
     request: Request,
     inputs: Mapping[str, str] | None,
     outputs: Mapping[str, str] | None,
+    freeze: Callable[[Any, list[str]], Any] | None,
 ) -> Cut:
     if not graph_def.node:
         raise CompileError(
@@ -78,6 +80,15 @@ def cut_graph(
     for key, tensor in found.items():
         _shape_input(key, nodes[node_of(tensor)], request, may_be_scalar)
     part = _extract(whole, nodes, [*ends, *kept], needed | set(kept))
+    refuse_unsafe(name, part.node, part.library, request)
+    if variables := [node.name for node in part.node if node.op in VARIABLES]:
+        if freeze is None:
+            raise CompileError(
+                f"{name!r} is not frozen, so it lacks weights such as {min(variables)!r}: put its "
+                "checkpoint's files, and no other model's, beside it (in a SavedModel, into "
+                "variables/)."
+            )
+        part = freeze(part, list(dict.fromkeys([*ends, *kept])))
     graph = _load(name, part)
     if chosen is None:
         results = [t for end in ends for t in _results(graph.get_operation_by_name(end))]
@@ -173,16 +184,11 @@ def _shape_input(key: str, node: Any, request: Request, may_be_scalar: bool) -> 
 
 def _extract(whole: Any, nodes: Nodes, ends: Collection[str], needed: Collection[str]) -> Any:
     """Checks that the outputs wait for stay, unless they need a feed or a state of their own."""
-    if variables := [name for name in needed if nodes[name].op in _VARIABLES]:
-        raise CompileError(
-            f"The graph is not frozen: it has no values for its variables, such as "
-            f"{min(variables)!r}. Pass its checkpoint or SavedModel instead."
-        )
     readers: dict[str, list[str]] = {name: [] for name in nodes}
     for name, node in nodes.items():
         for tensor in node.input if name not in needed else ():
             readers[node_of(tensor)].append(name)
-    unfed = (n for n in nodes if n not in needed and nodes[n].op in {"Placeholder", *_VARIABLES})
+    unfed = (n for n in nodes if n not in needed and nodes[n].op in {"Placeholder", *VARIABLES})
     barred = reach(unfed, readers.__getitem__)
     kept = reach(ends, lambda name: (n for n in map(node_of, nodes[name].input) if n not in barred))
     part = tf.compat.v1.GraphDef(versions=whole.versions, library=whole.library)

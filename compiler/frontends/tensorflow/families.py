@@ -6,7 +6,8 @@ from typing import Any
 
 # The first pattern that fits the start of a name counts.
 _KERAS_APPLICATIONS = {
-    r"resnet\d+v2|inception_|xception|mobilenet|nasnet|efficientnetv2-[sml]": "imagenet-minus-1-to-1",
+    r"resnet\d+v2|inception_|xception|nasnet": "imagenet-minus-1-to-1",
+    r"mobilenet|efficientnetv2-[sml]": "imagenet-minus-1-to-1",
     r"resnet(50|101|152)$|vgg1[69]$": "imagenet-caffe",
     r"densenet|convnext|efficientnet": "imagenet",
 }

@@ -9,12 +9,9 @@ import tensorflow as tf
 
 from compiler.errors import CompileError, summarize
 from compiler.frontends.imported import Imported, Request, Tensors
-from compiler.frontends.tensorflow.cutting import VARIABLES, find_ends
 from compiler.frontends.tensorflow.graph import import_graph
 from compiler.frontends.tensorflow.loaded import LoadedReference
-from compiler.frontends.tensorflow.messages import with_nodes
-from compiler.frontends.tensorflow.names import full, node_of, reach
-from compiler.frontends.tensorflow.safety import refuse_unsafe
+from compiler.frontends.tensorflow.names import full, node_of
 from compiler.frontends.tensorflow.switches import turn_training_off, without_untaken_branches
 from compiler.frontends.tensorflow.variables import restored_session, saved_places
 
@@ -33,34 +30,32 @@ def import_unfrozen(
     """`prefix` is the checkpoint. Only the nodes that the answers need ever reach TensorFlow."""
     declared = [node_of(tensor) for tensor in (inputs or {}).values()]
     graph = without_untaken_branches(turn_training_off(graph_def, declared, request))
-    ends = list(dict.fromkeys([*find_ends(name, graph, request, inputs, outputs), *declared]))
-    reads = {node.name: [node_of(tensor) for tensor in node.input] for node in graph.node}
-    needed = reach(ends, lambda key: reads.get(key, ()))
-    graph = with_nodes(graph, [node for node in graph.node if node.name in needed])
-    if not any(node.op in VARIABLES for node in graph.node):
-        return import_graph(name, sha256, graph, request, inputs, outputs)
     if prefix is None:
-        raise CompileError(
-            f"{name!r} is a graph without its weights: put its checkpoint's .index and .data "
-            "files, and no other model's, beside it (for a SavedModel, into variables/)."
-        )
-    refuse_unsafe(name, graph.node, graph.library, request)
-    _refuse_training_mode(name, graph)
-    try:
-        session = restored_session(graph, saved_places(graph_def), prefix)
-        frozen = tf.compat.v1.graph_util.convert_variables_to_constants(session, graph, ends)
-    except (tf.errors.OpError, ValueError, TypeError, KeyError, AssertionError) as error:
-        raise CompileError(
-            f"TensorFlow cannot restore and freeze {name!r} ({summarize(error)}): freeze it with "
-            "the TensorFlow that made it, or end the graph earlier with --output."
-        ) from error
-    imported = import_graph(name, sha256, frozen, request, inputs, outputs)
+        return import_graph(name, sha256, graph, request, inputs, outputs)
+    sessions = []
+
+    def freeze(part: Any, kept: list[str]) -> Any:
+        _refuse_training_mode(name, part)
+        try:
+            sessions.append(restored_session(part, saved_places(graph_def), prefix))
+            return tf.compat.v1.graph_util.convert_variables_to_constants(sessions[0], part, kept)
+        except (tf.errors.OpError, ValueError, TypeError, KeyError, AssertionError) as error:
+            raise CompileError(
+                f"TensorFlow cannot restore and freeze {name!r} ({summarize(error)}): freeze it "
+                "with the TensorFlow that made it, or end the graph earlier with --output."
+            ) from error
+
+    imported = import_graph(name, sha256, graph, request, inputs, outputs, freeze=freeze)
+    if not sessions:
+        return imported
     converted = imported.proto.graph
     fed = {item.name: full((inputs or {}).get(item.name, item.name)) for item in converted.input}
-    asked = {item.name: full((outputs or {}).get(item.name, item.name)) for item in converted.output}
+    asked = {
+        item.name: full((outputs or {}).get(item.name, item.name)) for item in converted.output
+    }
 
     def call(feeds: Tensors) -> Any:
-        return session.run(asked, {tensor: feeds[public] for public, tensor in fed.items()})
+        return sessions[0].run(asked, {tensor: feeds[public] for public, tensor in fed.items()})
 
     reference = LoadedReference("TensorFlow", call, list(fed), list(asked), imported.reference)
     return replace(imported, reference=reference)

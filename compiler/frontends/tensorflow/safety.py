@@ -24,7 +24,7 @@ def refuse_unsafe(
     name: str, nodes: Iterable[Any], library: Any, request: Request, called: Iterable[str] = ()
 ) -> None:
     """Looks at these nodes, and at every function that they or `called` can lead to."""
-    if not request.trust_code and (found := unsafe_nodes(nodes, library, called)):
+    if not request.trust_code and (found := _unsafe_nodes(nodes, library, called)):
         listed = "; ".join(found[:_SHOWN]) + ("; ..." if found[_SHOWN:] else "")
         raise CompileError(
             f"{name!r} does more than compute ({listed}): export it without such nodes or end the "
@@ -32,8 +32,8 @@ def refuse_unsafe(
         )
 
 
-def unsafe_nodes(nodes: Iterable[Any], library: Any, called: Iterable[str] = ()) -> list[str]:
-    every = list(with_functions(nodes, library, called))
+def _unsafe_nodes(nodes: Iterable[Any], library: Any, called: Iterable[str] = ()) -> list[str]:
+    every = list(_with_functions(nodes, library, called))
     # A traced function's name may hold any word. Its body is looked at instead.
     kinds = {node.op for node in every if not node.op.startswith("__inference_")}
     effects = {op: what for op in kinds for what, ops in _EFFECTS.items() if ops.fullmatch(op)}
@@ -49,7 +49,9 @@ def _only_logs(node: Any) -> bool:
     return node.op == "PrintV2" and not stream.startswith(b"file:")
 
 
-def with_functions(nodes: Iterable[Any], library: Any, called: Iterable[str] = ()) -> Iterator[Any]:
+def _with_functions(
+    nodes: Iterable[Any], library: Any, called: Iterable[str] = ()
+) -> Iterator[Any]:
     """The nodes, and once each those of the functions that they lead to."""
     bodies: dict[str, list[Any]] = {}
     for function in library.function:

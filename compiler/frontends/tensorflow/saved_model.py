@@ -45,7 +45,9 @@ def import_saved_model(path: Path, request: Request) -> Imported:
                 )
             return _import_object(folder, digest, graph, key, request)
         prefix = weights if files_of(weights) else None
-        return import_unfrozen(folder.name, digest, graph.graph_def, prefix, request, inputs, outputs)
+        return import_unfrozen(
+            folder.name, digest, graph.graph_def, prefix, request, inputs, outputs
+        )
 
 
 def _tags(graph: Any) -> list[str]:

@@ -74,9 +74,7 @@ def without_untaken_branches(graph_def: Any) -> Any:
             node.op, live = "Identity", live[:1]
             for key in set(node.attr) - {"T"}:
                 del node.attr[key]
-        node.input[:] = [
-            node_of(t) if t[0] != "^" and node_of(t) in settled else t for t in live
-        ]
+        node.input[:] = [node_of(t) if t[0] != "^" and node_of(t) in settled else t for t in live]
     return with_nodes(graph, [node for node in graph.node if node.name not in dead])
 
 

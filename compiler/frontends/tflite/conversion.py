@@ -11,11 +11,12 @@ from collections.abc import Sequence
 import onnx
 
 from compiler.errors import CompileError, UnsupportedOperatorError, summarize
-from compiler.frontends.imported import Imported, Request
+from compiler.frontends.imported import Imported, Request, outline
 from compiler.frontends.inputs import find_name, list_names
 from compiler.frontends.tflite import operators as _rules  # noqa: F401
 from compiler.frontends.tflite.metadata import describe_tensors, read_metadata
 from compiler.frontends.tflite.model import (
+    TYPE_NAMES,
     Graph,
     Model,
     Operator,
@@ -119,7 +120,13 @@ def _write(
         scope.bind(tensor, tensor.name)
     scope.run(operators)
     if scope.problems:
-        raise UnsupportedOperatorError(list(dict.fromkeys(scope.problems)))
+        error = UnsupportedOperatorError(list(dict.fromkeys(scope.problems)))
+        fed, made = (
+            [(t.name, TYPE_NAMES.get(t.stored.type, "unknown"), t.shape) for t in tensors]
+            for tensors in (graph.inputs, outputs)
+        )
+        error.outline = outline(fed, made, Counter(operator.kind for operator in operators))
+        raise error
     for tensor in outputs:
         if not isinstance(constant := scope.stored(tensor), str):
             writer.named(constant, tensor.name)

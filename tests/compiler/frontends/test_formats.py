@@ -1,4 +1,3 @@
-import gzip
 import hashlib
 import io
 import pickle
@@ -6,9 +5,12 @@ import zipfile
 
 import numpy as np
 import pytest
+from onnx import helper
 
 from compiler.errors import CompileError
-from compiler.frontends import formats, load_source
+from compiler.frontends import formats, frameworks, load_source
+from compiler.frontends.formats import Format
+from compiler.naming import package_name
 from compiler.passes import simplify
 from tests.support.graphs import Graph
 
@@ -20,10 +22,11 @@ def model():
     return g.output(g.Reshape(g.Relu(x), [1, -1])).model(task="detect")
 
 
-def zipped(name, content=b""):
+def zipped(*names, content=b""):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        archive.writestr(name, content)
+        for name in names:
+            archive.writestr(name, content)
     return buffer.getvalue()
 
 
@@ -51,44 +54,87 @@ def test_a_model_in_memory_is_accepted_and_left_unchanged(model):
         (b"", "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
         (b"\n\n<!DOCTYPE html><html>", "web page"),
-        (b"\x1c\0\0\0TFL3" + bytes(20), "TFLite.*Only ONNX.*tf2onnx"),
-        (zipped("archive/data.pkl"), "PyTorch.*Only ONNX.*torch.onnx.export"),
-        (pickle.dumps({}, protocol=2), "PyTorch"),
-        (b'\x10\0\0\0\0\0\0\0{"a":{}}', "safetensors"),
-        (b"\x89HDF\r\n\x1a\n", "Keras"),
-        (zipped("metadata.json", '{"keras_version": "3"}'), "Keras"),
-        (zipped("net.onnx"), "Unpack"),
-        (gzip.compress(b"x", mtime=0), "gzip"),
-        (b"\n\x10\n\x01x\x12\x0bPlaceholder", "TensorFlow graph.*Only ONNX"),
-        (b"just some words", "not a whole ONNX model"),
+        (zipped("archive/data.pkl"), "pickled PyTorch checkpoint.*torch.export.save"),
+        (zipped("net/data.pkl", "net/constants.pkl"), "TorchScript.*torch.export.save"),
+        (zipped("best/data.pkl", content=b"cultralytics.nn.tasks"), "`yolo export model=.*onnx`"),
+        (zipped("best/data.pkl", content=b"cmodels.yolo"), "YOLOv5.*export.py"),
+        (pickle.dumps({}, protocol=2), "pickled PyTorch"),
+        (b'\x10\0\0\0\0\0\0\0{"a":{}}', "safetensors.*hf://"),
+        (zipped("manifest.json"), "compiled package"),
+        (zipped("net.onnx")[:-30], "damaged zip"),
+        (zipped("a.txt", "b.txt", content=b"words"), "holds no model"),
+        (helper.make_model(helper.make_graph([], "", [], [])).SerializeToString(), "empty graph"),
+        (b"just some words", "not a whole model of a known format"),
     ],
     ids=lambda item: item if isinstance(item, str) else "",
 )
 def test_another_kind_of_file_is_named_for_what_it_is(tmp_path, content, message):
     (tmp_path / "net.onnx").write_bytes(content)
-    with pytest.raises(CompileError, match=f"'net.onnx' .*{message}"):
+    with pytest.raises(CompileError, match=f"'net.onnx' .*{message}") as caught:
         load_source(tmp_path / "net.onnx")
+    assert ". " not in str(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("mtcnn.pb", "TensorFlow graph"), ("yolov8n_int8.tflite", "TFLite")]
+    ("content", "expected"),
+    [
+        (b"\x1c\0\0\0TFL3" + bytes(20), Format.TFLITE),
+        (b"\x89HDF\r\n\x1a\n", Format.KERAS_H5),
+        (zipped("metadata.json", "config.json", "model.weights.h5"), Format.KERAS),
+        (zipped("model/archive_format", "model/data.pkl"), Format.EXPORTED_PROGRAM),
+        (b"\n\x10\n\x01x\x12\x0bPlaceholder", Format.GRAPH_DEF),
+        (b"# exported\n\nnode {\n}", Format.GRAPH_DEF),
+        (b'model_checkpoint_path: "model.ckpt"', Format.CHECKPOINT),
+    ],
+    ids=lambda item: getattr(item, "name", ""),
 )
-def test_real_files_of_other_frameworks_are_recognised(corpus, name, message):
-    with pytest.raises(CompileError, match=message):
-        load_source(corpus / "models" / name)
+def test_content_decides_the_format(tmp_path, content, expected):
+    (tmp_path / "net.onnx").write_bytes(content)
+    assert formats.identify(tmp_path / "net.onnx") is expected
 
 
-def test_a_missing_file_a_folder_and_another_object_are_explained(tmp_path):
+@pytest.mark.parametrize(
+    ("content", "extra"), [(b"node {}", "tensorflow"), (b"\x1c\0\0\0TFL3" + bytes(20), "tflite")]
+)
+def test_a_missing_extra_is_named_with_its_command(tmp_path, monkeypatch, content, extra):
+    monkeypatch.setattr(frameworks, "is_installed", lambda _: False)
+    (tmp_path / "net").write_bytes(content)
+    with pytest.raises(CompileError, match=rf"needs the '{extra}' extra.*pip install .*\[{extra}]"):
+        load_source(tmp_path / "net")
+
+
+def test_a_missing_file_and_another_object_are_explained(tmp_path):
     with pytest.raises(CompileError, match="does not exist"):
         load_source(tmp_path / "absent.onnx")
-    (tmp_path / "inner.onnx").touch()
-    with pytest.raises(CompileError, match=r"is a folder.*inner\.onnx"):
-        load_source(tmp_path)
-    (tmp_path / "saved_model.pb").touch()
-    with pytest.raises(CompileError, match="SavedModel"):
-        load_source(tmp_path)
     with pytest.raises(CompileError, match="Cannot compile a dict"):
         load_source({})
+
+
+def test_a_signature_is_refused_where_there_are_none(tmp_path, model):
+    (tmp_path / "net.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(CompileError, match="--signature does not apply"):
+        load_source(tmp_path / "net.onnx", signature="serve")
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("models/net.onnx", "net"),
+        ("mobilenet_v2_1.4_224.tgz", "mobilenet_v2_1.4_224"),
+        ("ssd_2018.tar.gz", "ssd_2018"),
+        ("zoo/ssd_v1.0/", "ssd_v1.0"),
+        ("ssd/saved_model/saved_model.pb", "ssd"),
+        ("ssd/frozen_inference_graph.pb", "ssd"),
+        ("frozen_inference_graph.pb", "frozen_inference_graph"),
+        ("run/net.ckpt-500.data-00000-of-00001", "net"),
+        ("hf://microsoft/resnet-50", "resnet-50"),
+        (".", "here"),
+    ],
+)
+def test_the_package_is_named_after_the_model(tmp_path, monkeypatch, given, expected):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    assert package_name(given) == f"{expected}.sight"
 
 
 def test_a_file_past_the_formats_limit_is_refused_unread(tmp_path):

@@ -33,13 +33,13 @@ def import_checkpoint(path: Path, request: Request) -> Imported:
     with framework("tensorflow", "Reading a TensorFlow checkpoint", request):
         from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
-        from compiler.frontends.tensorflow.restoring import import_unfrozen
+        from compiler.frontends.tensorflow.restoring import import_with_weights
 
         graph = parse(MetaGraphDef(), meta.name, read_file(meta)).graph_def
         if not graph.node:
             raise CompileError(f"{meta.name!r} {EMPTY_GRAPH}")
         digest = digest_of([meta, *(files_of(weights) if weights else ())])
-        return import_unfrozen(meta.name, digest, graph, weights, request)
+        return import_with_weights(meta.name, digest, graph, weights, request)
 
 
 def files_of(prefix: Path) -> list[Path]:

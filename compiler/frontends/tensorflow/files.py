@@ -9,7 +9,6 @@ from compiler.frontends.frameworks import framework
 from compiler.frontends.imported import Imported, Request
 from compiler.frontends.refusals import EMPTY_GRAPH
 from compiler.frontends.tensorflow.checkpoint import files_of, newest_in
-from compiler.frontends.tensorflow.graph import import_graph
 from compiler.frontends.tensorflow.messages import parse
 
 
@@ -23,16 +22,15 @@ def import_frozen(name: str, data: bytes, request: Request, path: Path | None = 
         from tensorflow.core.framework.graph_pb2 import GraphDef
 
         from compiler.frontends.tensorflow.cutting import VARIABLES
-        from compiler.frontends.tensorflow.restoring import import_unfrozen
+        from compiler.frontends.tensorflow.restoring import import_with_weights
 
         graph = parse(GraphDef(), name, data)
         if not graph.node:
             raise CompileError(f"{name!r} {EMPTY_GRAPH}")
         digest = hashlib.sha256(data).hexdigest()
-        if not any(node.op in VARIABLES for node in graph.node):
-            return import_graph(name, digest, graph, request)
-        prefix = newest_in(path.parent) if path else None
+        is_frozen = not any(node.op in VARIABLES for node in graph.node)
+        prefix = newest_in(path.parent) if path and not is_frozen else None
         if path and prefix:
             request.say(f"The graph is not frozen: its weights come from {prefix.name!r}.")
             digest = digest_of([path, *files_of(prefix)])
-        return import_unfrozen(name, digest, graph, prefix, request)
+        return import_with_weights(name, digest, graph, prefix, request)

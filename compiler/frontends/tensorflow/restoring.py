@@ -12,13 +12,13 @@ from compiler.frontends.imported import Imported, Request, Tensors
 from compiler.frontends.tensorflow.graph import import_graph
 from compiler.frontends.tensorflow.loaded import LoadedReference
 from compiler.frontends.tensorflow.names import full, node_of
-from compiler.frontends.tensorflow.switches import turn_training_off, without_untaken_branches
+from compiler.frontends.tensorflow.switches import for_inference
 from compiler.frontends.tensorflow.variables import restored_session, saved_places
 
 Names = Mapping[str, str] | None
 
 
-def import_unfrozen(
+def import_with_weights(
     name: str,
     sha256: str,
     graph_def: Any,
@@ -29,7 +29,7 @@ def import_unfrozen(
 ) -> Imported:
     """`prefix` is the checkpoint. Only the nodes that the answers need ever reach TensorFlow."""
     declared = [node_of(tensor) for tensor in (inputs or {}).values()]
-    graph = without_untaken_branches(turn_training_off(graph_def, declared, request))
+    graph = for_inference(graph_def, declared, request)
     if prefix is None:
         return import_graph(name, sha256, graph, request, inputs, outputs)
     sessions = []

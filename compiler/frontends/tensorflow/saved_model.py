@@ -24,7 +24,7 @@ def import_saved_model(path: Path, request: Request) -> Imported:
     with framework("tensorflow", "Reading a SavedModel", request):
         from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-        from compiler.frontends.tensorflow.restoring import import_unfrozen
+        from compiler.frontends.tensorflow.restoring import import_with_weights
 
         graphs = parse(SavedModel(), path.name, read_file(path)).meta_graphs
         if not graphs:
@@ -45,7 +45,7 @@ def import_saved_model(path: Path, request: Request) -> Imported:
                 )
             return _import_object(folder, digest, graph, key, request)
         prefix = weights if files_of(weights) else None
-        return import_unfrozen(
+        return import_with_weights(
             folder.name, digest, graph.graph_def, prefix, request, inputs, outputs
         )
 

@@ -1,7 +1,7 @@
 """Turns a TensorFlow 1 graph's training switches off, and drops the branches that they guard."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -11,40 +11,86 @@ from compiler.frontends.tensorflow.messages import with_nodes
 from compiler.frontends.tensorflow.names import node_of
 
 _SWITCHES, _MERGES = ("Switch", "RefSwitch"), ("Merge", "RefMerge")
+_BLANK = tf.compat.v1.NodeDef()
 
 
-def turn_training_off(graph_def: Any, declared: Collection[str], request: Request) -> Any:
-    """A copy with constants for switches. A signature's inputs and those of --shape stay inputs."""
-    graph = with_nodes(graph_def, graph_def.node)
+def for_inference(graph_def: Any, declared: Collection[str], request: Request) -> Any:
+    """With constants for switches. A signature's inputs and those of --shape stay inputs."""
+    nodes = {node.name: node for node in graph_def.node}
     kept = {*declared, *map(node_of, request.shapes)}
-    for node in graph.node:
-        if node.name not in kept and (value := _resting_value(node)) is not None:
-            kind = node.attr["dtype"].type
-            node.op = "Const"
-            del node.input[:]
-            node.ClearField("attr")
-            node.attr["dtype"].type = kind
-            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, kind))
-            request.say(f"Assumed that {node.name!r} is a training switch, and set it to {value}.")
-    return graph
-
-
-def _resting_value(node: Any) -> bool | float | None:
-    if node.op not in ("Placeholder", "PlaceholderWithDefault"):
-        return None
-    if "shape" in node.attr and node.attr["shape"].shape.dim:
-        return None
-    name, kind = node.name.lower().rpartition("/")[2], node.attr["dtype"].type
-    if kind == tf.bool.as_datatype_enum:
-        return False if re.search("train|phase", name) else None
-    if kind == tf.float32.as_datatype_enum and node.op == "Placeholder":
-        return 1.0 if "keep" in name else 0.0 if "drop" in name else None
-    return None
-
-
-def without_untaken_branches(graph_def: Any) -> Any:
-    """A training branch changes variables, so it must go before they can become constants."""
+    settings = {name for name, node in nodes.items() if name not in kept and _is_setting(node)}
+    values: dict[str, bool | float] = {
+        name: False
+        for name in settings
+        if nodes[name].attr["dtype"].type == tf.bool and re.search("train|phase", name.lower())
+    }
+    dropouts = {noise: (name, off) for noise, name, off in _dropouts(nodes) if name in settings}
+    values |= dict(dropouts.values())
+    if not values:
+        return graph_def
     graph = with_nodes(graph_def, graph_def.node)
+    for node in list(graph.node):
+        if node.name in values:
+            value = values[node.name]
+            _make_constant(node, value, node.attr["dtype"].type)
+            request.say(f"Assumed that {node.name!r} is a training switch, and set it to {value}.")
+        elif node.name in dropouts:
+            # Where nothing is dropped, any draw gives the same mask.
+            draw = graph.node.add(name=f"{node.name}/any_draw")
+            _make_constant(draw, 0.5, node.attr["dtype"].type)
+            _make_fill(node, draw)
+    return _without_untaken_branches(graph)
+
+
+def _is_setting(node: Any) -> bool:
+    is_placeholder = node.op in ("Placeholder", "PlaceholderWithDefault")
+    return is_placeholder and not ("shape" in node.attr and node.attr["shape"].shape.dim)
+
+
+def _dropouts(nodes: dict[str, Any]) -> Iterator[tuple[str, str, float]]:
+    """Each one's noise, its setting, and the value at which it drops nothing.
+
+    Names mislead here. The mask is `noise >= rate`, or in older graphs `floor(keep + noise)`.
+    """
+    for node in nodes.values():
+        first, second = _operands(node, nodes)
+        if node.op == "GreaterEqual":
+            noise, setting, value = first, second, 0.0
+        elif node.op == "Floor" and first.op in ("Add", "AddV2"):
+            (setting, noise), value = _operands(first, nodes), 1.0
+        else:
+            continue
+        for _ in range(2):
+            noise = _operands(noise, nodes)[0] if noise.op in ("Add", "AddV2", "Mul") else noise
+            if setting.op == "Sub":
+                setting, value = _operands(setting, nodes)[1], 1 - value
+        if noise.op == "RandomUniform" and "dropout" in noise.name.lower():
+            yield noise.name, setting.name, value
+
+
+def _operands(node: Any, nodes: dict[str, Any]) -> list[Any]:
+    """The first two, with a blank node for one that is not there."""
+    return [nodes.get(node_of(tensor), _BLANK) for tensor in (*node.input, "", "")[:2]]
+
+
+def _make_constant(node: Any, value: bool | float, kind: int) -> None:
+    node.op = "Const"
+    node.ClearField("input")
+    node.ClearField("attr")
+    node.attr["dtype"].type = kind
+    node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, kind))
+
+
+def _make_fill(noise: Any, value: Any) -> None:
+    size_type = noise.attr["T"].type
+    noise.op = "Fill"
+    noise.input.insert(1, value.name)
+    noise.ClearField("attr")
+    noise.attr["T"].type, noise.attr["index_type"].type = value.attr["dtype"].type, size_type
+
+
+def _without_untaken_branches(graph: Any) -> Any:
+    """A training branch changes variables, so it must go before they can become constants."""
     nodes = {node.name: node for node in graph.node}
     settled = {}
     for node in graph.node:

@@ -62,6 +62,9 @@ def restored_session(graph_def: Any, places: dict[str, Place], prefix: Path) -> 
             feeds[given] = value
             if node.op == "VarHandleOp":
                 steps.append(tf.raw_ops.AssignVariableOp(resource=target, value=given))
+                # Freezing reads each variable through a node of this name.
+                reading = f"{node.name}/Read/ReadVariableOp"
+                tf.raw_ops.ReadVariableOp(resource=target, dtype=given.dtype, name=reading)
             else:
                 steps.append(tf.raw_ops.Assign(ref=target, value=given, validate_shape=False).op)
     session = tf.compat.v1.Session(graph=graph)

@@ -120,6 +120,7 @@ def test_a_cut_off_download_is_called_that(tmp_path, graph, kind):
 
 def test_a_folder_without_a_model_says_what_it_has_instead(tmp_path):
     (tmp_path / "README.md").write_text("A model, or so it says." * 20)
+    (tmp_path / "LICENSE").touch()
     with pytest.raises(CompileError, match="holds no model"):
         load_source(tmp_path)
     (tmp_path / "net.pb").write_text("version https://git-lfs.github.com/spec/v1\n")

@@ -206,3 +206,20 @@ def test_the_example_freezes_a_slim_checkpoint(tf, keras_2, tmp_path, compiled):
     model = compiled(tmp_path / "m.pb", recipe="auto")
     np.testing.assert_allclose(model.run({"input": picture})["probs"], expected, rtol=1e-3)
     assert "as it is named as TF-Slim's InceptionV1 is" in "\n".join(compiled.said)
+
+
+@pytest.mark.parametrize("form", ["rate", "keep", "old keep", "old rate"])
+def test_a_frozen_graphs_dropout_is_turned_off_whatever_its_setting_is_called(tf, form):
+    with frozen(tf).as_default() as graph:
+        x = graph.get_tensor_by_name("twice:0")
+        setting = tf.compat.v1.placeholder(tf.float32, name="dropout_value")
+        if form.startswith("old"):
+            keep = setting if form == "old keep" else 1 - setting
+            with tf.name_scope("dropout"):
+                y = x / keep * tf.floor(keep + tf.random.uniform(tf.shape(x)))
+        else:
+            y = tf.nn.dropout(x, setting if form == "rate" else 1 - setting)
+        tf.identity(y, name="y")
+    source = load_source(graph.as_graph_def().SerializeToString())
+    answer = source.run_reference({"images": PICTURES})["y"]
+    np.testing.assert_array_equal(answer, np.maximum(2 * PICTURES, 0))

@@ -1,27 +1,16 @@
 """The source frameworks, which are optional, slow to import and talkative."""
 
-import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from compiler.errors import CompileError, summarize
+from compiler.extras import is_installed
 from compiler.frontends.imported import Request
 from compiler.quiet import hushed
 from sdk.extras import missing_extra
 
-# The modules that each extra brings.
-MODULES = {
-    "tensorflow": ("tensorflow", "tf2onnx"),
-    "tflite": ("ai_edge_litert",),
-    "torch": ("torch", "onnxscript"),
-    "hub": ("huggingface_hub",),
-}
 _NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
-
-
-def is_installed(extra: str) -> bool:
-    return all(importlib.util.find_spec(module) for module in MODULES[extra])
 
 
 @contextmanager

@@ -19,7 +19,7 @@ _CODE_LAYERS = (
     *("Lambda", "__lambda__", "TensorFlowOpLayer", "TFOpLambda", "SlicingOpLambda"),
     *("TFSMLayer", "KerasLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"),
 )
-# Keras 2 wrote these, and Keras 3 rejects them. Neither changes what a layer computes.
+# Keras 2 wrote these, and Keras 3 rejects them. None changes what a layer computes.
 _UNUSED_BY_SEPARABLE = ("groups", "kernel_initializer", "kernel_regularizer", "kernel_constraint")
 _DROPPED_OPTIONS = {
     "DepthwiseConv1D": _UNUSED_BY_SEPARABLE,
@@ -29,7 +29,7 @@ _DROPPED_OPTIONS = {
     "Conv1DTranspose": ("groups",),
     "Conv2DTranspose": ("groups",),
     "Conv3DTranspose": ("groups",),
-    "SpatialDropout2D": ("noise_shape",),
+    "SpatialDropout2D": ("noise_shape", "trainable"),
 }
 KERAS_2_HARD_SIGMOID = "keras_2_hard_sigmoid"
 

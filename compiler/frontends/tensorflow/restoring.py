@@ -28,7 +28,9 @@ def import_with_weights(
     outputs: Names = None,
 ) -> Imported:
     """`prefix` is the checkpoint. Only the nodes that the answers need ever reach TensorFlow."""
-    declared = [node_of(tensor) for tensor in (inputs or {}).values()]
+    declared = [
+        node_of(tensor) for names in (inputs, outputs) if names for tensor in names.values()
+    ]
     graph = for_inference(graph_def, declared, request)
     if prefix is None:
         return import_graph(name, sha256, graph, request, inputs, outputs)

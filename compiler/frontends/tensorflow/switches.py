@@ -1,6 +1,7 @@
 """Turns a TensorFlow 1 graph's training switches off, and drops the branches that they guard."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -15,9 +16,9 @@ _BLANK = tf.compat.v1.NodeDef()
 
 
 def for_inference(graph_def: Any, declared: Collection[str], request: Request) -> Any:
-    """With constants for switches. A signature's inputs and those of --shape stay inputs."""
+    """With constants for switches. A signature's `declared` nodes and the requested ones stay."""
     nodes = {node.name: node for node in graph_def.node}
-    kept = {*declared, *map(node_of, request.shapes)}
+    kept = {*declared, *map(node_of, [*request.shapes, *request.outputs])}
     settings = {name for name, node in nodes.items() if name not in kept and _is_setting(node)}
     values: dict[str, bool | float] = {
         name: False
@@ -39,7 +40,7 @@ def for_inference(graph_def: Any, declared: Collection[str], request: Request) -
             draw = graph.node.add(name=f"{node.name}/any_draw")
             _make_constant(draw, 0.5, node.attr["dtype"].type)
             _make_fill(node, draw)
-    return _without_untaken_branches(graph)
+    return _without_untaken_branches(graph, kept)
 
 
 def _is_setting(node: Any) -> bool:
@@ -89,7 +90,7 @@ def _make_fill(noise: Any, value: Any) -> None:
     noise.attr["T"].type, noise.attr["index_type"].type = value.attr["dtype"].type, size_type
 
 
-def _without_untaken_branches(graph: Any) -> Any:
+def _without_untaken_branches(graph: Any, kept: set[str]) -> Any:
     """A training branch changes variables, so it must go before they can become constants."""
     nodes = {node.name: node for node in graph.node}
     settled = {}
@@ -113,6 +114,16 @@ def _without_untaken_branches(graph: Any) -> Any:
             entries = [t for t in node.input if not _op(t, nodes).endswith("NextIteration")]
             if entries and (all if node.op in _MERGES else any)(map(is_dead, entries)):
                 dead.add(node.name)
+    # What only a dead branch read would look like an output.
+    readers = Counter(
+        node_of(t) for node in graph.node if node.name not in dead for t in node.input
+    )
+    unread = [node_of(tensor) for name in dead for tensor in nodes[name].input]
+    for name in unread:
+        if name in nodes and not (readers[name] or name in dead or name in kept):
+            dead.add(name)
+            readers.subtract(map(node_of, nodes[name].input))
+            unread += map(node_of, nodes[name].input)
     for node in graph.node:
         live = [tensor for tensor in node.input if not is_dead(tensor)]
         is_decided = node.op in _MERGES and len(live) == 1 < len(node.input)

@@ -64,7 +64,11 @@ def test_a_fault_in_freezing_fails_verification(tf, tmp_path, compiled, monkeypa
 
 def test_a_function_that_writes_files_needs_trust(tf, tmp_path):
     mark = str(tmp_path / "mark")
-    save(tf, tmp_path / "net", "serving_default", effect=lambda: tf.io.write_file(mark, "x"))
+
+    def write():
+        tf.io.write_file(mark, "x")
+
+    save(tf, tmp_path / "net", "serving_default", effect=write)
     with pytest.raises(CompileError, match=r"WriteFile node.*--trust-code"):
         load_source(tmp_path / "net")
     assert load_source(tmp_path / "net", trust_code=True).framework == "TensorFlow"

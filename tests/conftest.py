@@ -21,6 +21,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+    parser.addoption(
+        "--defer-skips",
+        metavar="FILE",
+        help="list the skipped tests in FILE, for `pytest @FILE` in an environment that has more",
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -30,24 +35,37 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
-def _fail_needless_skip(report):
-    if os.environ.get("CI") != "true" or not report.skipped or hasattr(report, "wasxfail"):
-        return report
+def _needless_skip(report):
+    """Its reason, unless hardware is what is absent."""
+    if not report.skipped or hasattr(report, "wasxfail"):
+        return None
     reason = report.longrepr[2].removeprefix("Skipped: ")
-    if not reason.lower().startswith(ABSENT_HARDWARE):
+    return None if reason.lower().startswith(ABSENT_HARDWARE) else reason
+
+
+def _fail_needless_skip(report, config):
+    is_strict = os.environ.get("CI") == "true" and not config.getoption("--defer-skips")
+    if is_strict and (reason := _needless_skip(report)) is not None:
         report.outcome = "failed"
         report.longrepr = f'CI skips only for "{ABSENT_HARDWARE}: ...", not for: {reason}'
     return report
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport():
-    return _fail_needless_skip((yield))
+def pytest_runtest_makereport(item):
+    return _fail_needless_skip((yield), item.config)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_make_collect_report():
-    return _fail_needless_skip((yield))
+def pytest_make_collect_report(collector):
+    return _fail_needless_skip((yield), collector.config)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("--defer-skips"):
+        skipped = terminalreporter.stats.get("skipped", ())
+        names = {report.nodeid for report in skipped if _needless_skip(report) is not None}
+        Path(path).write_text("".join(f"{name}\n" for name in sorted(names)), "utf-8")
 
 
 @pytest.fixture(scope="session")

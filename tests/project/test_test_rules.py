@@ -41,3 +41,11 @@ def test_ci_skips_only_for_absent_hardware(suite, monkeypatch):
     suite.makepyfile(test_module="import pytest\npytest.importorskip('no_such_module')")
     result = suite.runpytest_subprocess("--continue-on-collection-errors")
     result.assert_outcomes(passed=1, skipped=1, errors=3)
+
+
+def test_deferred_skips_are_judged_by_the_second_run(suite, monkeypatch):
+    monkeypatch.setenv("CI", "true")
+    suite.runpytest_subprocess("--defer-skips=later").assert_outcomes(passed=1, skipped=3)
+    listed = (suite.path / "later").read_text().split()
+    assert listed == ["test_suite.py::test_corpus", "test_suite.py::test_tool"]
+    suite.runpytest_subprocess("@later").assert_outcomes(errors=2)

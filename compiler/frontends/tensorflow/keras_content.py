@@ -129,19 +129,22 @@ def for_keras_3(config: Any) -> Any:
 
 
 def _count_nested_calls_from_0(model: dict[str, Any]) -> None:
-    """Keras 2 counted the making of a nested Sequential model as its first call."""
-    nested = {
-        layer["config"]["name"] for layer in model["layers"] if layer["class_name"] == "Sequential"
-    }
-    references = []
-    waiting = [model.get("output_layers"), *(one.get("inbound_nodes") for one in model["layers"])]
-    for item in waiting:
-        if isinstance(item, list) and len(item) > 2 and isinstance(item[0], str):
-            references.append(item)
-        elif isinstance(item, list | dict):
-            waiting += item.values() if isinstance(item, dict) else item
-    for name in nested:
-        calls = [reference for reference in references if reference[0] == name]
-        if all(call[1] > 0 for call in calls):
-            for call in calls:
-                call[1] -= 1
+    """Keras 2 counted the making of a nested model as its first call."""
+    calls = list(_references([layer.get("inbound_nodes") for layer in model["layers"]]))
+    results = list(_references(model.get("output_layers")))
+    for layer in (layer for layer in model["layers"] if "layers" in layer["config"]):
+        # Keras 3 allows for that in one place: where a functional model gives an output.
+        counted = calls + results if layer["class_name"] == "Sequential" else calls
+        own = [reference for reference in counted if reference[0] == layer["config"]["name"]]
+        if all(reference[1] > 0 for reference in own):
+            for reference in own:
+                reference[1] -= 1
+
+
+def _references(item: Any) -> Iterator[list[Any]]:
+    """Each is a layer's name, which call of it, and which of its results."""
+    if isinstance(item, list) and len(item) > 2 and isinstance(item[0], str):
+        yield item
+    elif isinstance(item, list | dict):
+        for part in item.values() if isinstance(item, dict) else item:
+            yield from _references(part)

@@ -88,6 +88,14 @@ def test_a_keras_2_file_means_what_it_meant_to_keras_2(keras_2, tmp_path, compil
     live = load_source(model).run_reference({"pixels": pictures})
     np.testing.assert_allclose(live["scores"], model(pictures), atol=1e-6)
 
+    # Teachable Machine's form: a Sequential model of others, one of them functional.
+    head = keras_2.Sequential([layers.Dense(2, input_shape=(5,))])
+    for stacked in (keras_2.Sequential([model, head]), keras_2.Model(x, model(x))):
+        stacked.save(tmp_path / "stacked.h5")
+        source = load_source(tmp_path / "stacked.h5")
+        (answer,) = source.run_reference({source.model.graph.inputs[0].name: pictures}).values()
+        np.testing.assert_allclose(answer, stacked(pictures), atol=1e-5)
+
     keras_2.Model(x, x + 1).save(tmp_path / "operators.h5")
     with pytest.raises(CompileError, match=r"only Keras 2 can load.*SavedModel"):
         load_source(tmp_path / "operators.h5")

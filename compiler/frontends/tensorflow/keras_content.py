@@ -123,6 +123,9 @@ def for_keras_3(config: Any) -> Any:
             for option in _DROPPED_OPTIONS.get(kind, ()):
                 if option != "groups" or options.get(option) == 1:
                     options.pop(option, None)
+            axis = options.get("axis")
+            if kind == "BatchNormalization" and isinstance(axis, list) and len(axis) == 1:
+                options["axis"] = axis[0]
             if "layers" in options:
                 _count_nested_calls_from_0(options)
     return config

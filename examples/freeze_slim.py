@@ -10,6 +10,7 @@ For a network of your own, call `freeze` with the function that builds it.
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -42,6 +43,9 @@ def freeze(network: Network, side: int, checkpoint: Path, output: Path) -> None:
 
 
 def slim_network(name: str, classes: int) -> Network:
+    # TF-Slim's batch normalisation looks for this module where tf-keras used to have it.
+    moved = import_module("tf_keras.src.legacy_tf_layers.normalization")
+    sys.modules["tf_keras.legacy_tf_layers.normalization"] = moved
     slim = import_module("tf_slim")
     module = import_module(f"tf_slim.nets.{NETWORKS[name][0]}")
 

@@ -120,6 +120,8 @@ def for_keras_3(config: Any) -> Any:
     for item in _objects(config):
         kind, options = item.get("class_name"), item.get("config")
         if isinstance(kind, str) and isinstance(options, dict):
+            # With this, Keras 3 takes the object for one that it wrote itself.
+            item.pop("module", None)
             for option in _DROPPED_OPTIONS.get(kind, ()):
                 if option != "groups" or options.get(option) == 1:
                     options.pop(option, None)

@@ -168,7 +168,7 @@ def test_inception_v3_matches_keras(keras, tmp_path, compiled):
     # Neither saturated nor blind to the picture, or the comparison would show little.
     assert expected.max() < 0.99 and np.abs(expected[0] - expected[2]).max() > 1e-3
     for count in (1, 3):
-        (answers,) = package.run(batch[:count]).values()
+        (answers,) = package.run({model.layers[0].name: batch[:count]}).values()
         np.testing.assert_allclose(answers, expected[:count], rtol=1e-3, atol=1e-7)
     report = "\n".join(compiled.said)
     assert "Recipe imagenet-minus-1-to-1" in report and "application inception_v3" in report

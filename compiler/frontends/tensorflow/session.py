@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from compiler.errors import CompileError
 from compiler.frontends.imported import Tensors
 from compiler.frontends.tensorflow.cutting import Cut, load_graph
+from compiler.frontends.tensorflow.frames import origin_of
 from compiler.frontends.tensorflow.names import full
 from sdk.text import printable
 
@@ -33,12 +34,18 @@ class SessionReference:
     def run(
         self, feeds: Tensors, names: Sequence[str], forced: Tensors, patience: float | None = None
     ) -> dict[str, NDArray[Any]]:
+        graph = self._cut.graph
         given = {tensor: feeds[name] for name, tensor in self._cut.inputs.items() if name in feeds}
-        given |= {_stand_in(self._tensor(name)) + ":0": array for name, array in forced.items()}
+        # Nodes may read a value past the Identity that names it.
+        origins = {
+            name: origin_of(graph.get_tensor_by_name(self._tensor(name))).name for name in forced
+        }
+        given |= {_stand_in(origins[name]) + ":0": array for name, array in forced.items()}
+        fetches = {name: origins.get(name) or self._tensor(name) for name in names}
         options = tf.compat.v1.RunOptions(timeout_in_ms=int(1000 * (patience or 0)))
         try:
-            session = self._session(frozenset(map(self._tensor, forced)))
-            results = session.run({name: self._tensor(name) for name in names}, given, options)
+            session = self._session(frozenset(origins.values()))
+            results = session.run(fetches, given, options)
         except (tf.errors.OpError, ValueError) as error:
             words = str(getattr(error, "message", error)).partition("Original stack trace")[0]
             self.last_refusal = printable(" ".join(words.split())[-400:])

@@ -26,6 +26,9 @@ def test_loops_branches_and_arrays(tf, either_graph, tmp_path):
     def backwards(turn, array):
         return turn + 1, array.write(count - turn, x * tf.cast(turn, "float32"))
 
+    def recur(turn, array):
+        return turn + 1, array.write(turn + 1, array.read(turn) * 2 + 1)
+
     def filled(body, array):
         return tf.while_loop(lambda turn, _: turn <= count, body, [0, array])[1]
 
@@ -34,9 +37,9 @@ def test_loops_branches_and_arrays(tf, either_graph, tmp_path):
 
     growing = tf.TensorArray("float32", 0, dynamic_size=True, infer_shape=False)
     reversed_array = filled(backwards, tf.TensorArray("float32", count + 1, clear_after_read=False))
-    sparse = tf.TensorArray("float32", 4, element_shape=[3]).scatter(
-        [3, 1], floats(2, 3) + x[:1].shape[1]
-    )
+    sparse = tf.TensorArray("float32", 4, element_shape=[3]).scatter([3, 1], floats(2, 3))
+    gappy = tf.TensorArray("float32", 4, element_shape=[3])
+    state = tf.TensorArray("float32", count + 2, clear_after_read=False).write(0, x)
     results = {
         "nested": tf.while_loop(lambda turn, _: turn < count, nested, [0, tf.reduce_sum(x, 0) + 1]),
         "mapped": tf.map_fn(lambda row: tf.sort(row) * 2, x),
@@ -46,6 +49,8 @@ def test_loops_branches_and_arrays(tf, either_graph, tmp_path):
         "ragged": filled(ragged, growing).concat(),
         "backwards": [reversed_array.stack(), reversed_array.read(0), reversed_array.size()],
         "sparse": sparse.write(0, tf.reduce_sum(x, 0)).stack(),
+        "unwritten": gappy.write(1, tf.reduce_sum(x, 0)).read(count),
+        "recurrence": filled(recur, state).stack(),
     }
     cases = [{"x": floats(rows, 3), "count": n} for rows, n in [(2, 3), (5, 0), (0, 1), (1, 2)]]
     agree(either_graph, results, cases, tmp_path)

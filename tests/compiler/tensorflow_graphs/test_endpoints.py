@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from compiler import compile_model
-from compiler.errors import CompileError, UnsupportedOperatorError
+from compiler.errors import CompileError, UnsupportedOperatorError, VerificationError
 from compiler.frontends import load_source
 from compiler.frontends.imported import Request
 from compiler.frontends.tensorflow.graph import import_graph
@@ -118,3 +118,22 @@ def test_the_reference_goes_on_from_a_forced_value_and_still_tells_its_own(tf, g
     forced = {"squared": np.float32([7, 8])}
     answers = source.run_reference({"x": np.float32([2, 3])}, ["squared", "y"], forced)
     assert (answers["squared"].tolist(), answers["y"].tolist()) == ([4, 9], [-7, -8])
+
+
+def test_a_value_that_an_output_only_names_is_forced_for_its_other_readers_too(tf, graph):
+    squared = tf.square(placeholder("x", 2))
+    tf.identity(squared, name="raw"), tf.negative(squared, name="y")
+    forced = {"raw": np.float32([7, 8])}
+    answers = source_of(graph).run_reference({"x": np.float32([2, 3])}, ["raw", "y"], forced)
+    assert (answers["raw"].tolist(), answers["y"].tolist()) == ([4, 9], [-7, -8])
+
+
+def test_verification_names_the_first_tensorflow_node_that_diverges(
+    tf, graph, tmp_path, monkeypatch
+):
+    from compiler.frontends.tensorflow import conversion, nodes  # noqa: F401
+
+    monkeypatch.setitem(nodes.HANDLERS, "Tanh", lambda node: node.op("Sigmoid", *node.inputs))
+    tf.exp(tf.tanh(tf.sin(placeholder("x", 40)), name="culprit"), name="y")
+    with pytest.raises(VerificationError, match=r"TensorFlow.*first node that diverges.*'culprit'"):
+        compile_model(graph.as_graph_def().SerializeToString(), tmp_path / "m.sight", progress=None)

@@ -41,7 +41,7 @@ def test_movements_and_arithmetic(tf, graph, tmp_path):
         "reduced": [tf.reduce_all(n > 0, 1), tf.reduce_any(n > 0), tf.reduce_mean(x, [])],
         "products": tf.matmul(x, x, transpose_a=True),
         "tensordot": tf.tensordot(x, floats(4, 2), [[1], [0]]),
-        "scattered": tf.scatter_nd(n % 2, x[:, 0, :2][:, 0], [2, 2]),
+        "scattered": tf.scatter_nd(n % 2, x[:, 0, 0], [2, 2]),
         "through-tf2onnx": [tf.roll(x, 1, 2), tf.math.is_finite(x), tf.linalg.band_part(x, 0, -1)],
     }
     cases = [{"x": floats(rows, 4, 6), "n": floats(rows, 2) * 7} for rows in (3, 1)]

@@ -9,7 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from compiler.frontends.tensorflow.nodes import Node, UnsupportedFormError, converts, onnx_type
+from compiler.frontends.tensorflow.nodes import (
+    Node,
+    UnsupportedFormError,
+    converts,
+    numpy_type,
+    onnx_type,
+)
 from compiler.frontends.tensorflow.operators.control import write_if, write_while
 from compiler.frontends.tensorflow.writer import INT32, Writer
 from compiler.shapes import DOMAIN
@@ -55,6 +61,26 @@ def _read(writer: Writer, array: Array, index: str) -> str:
     return writer.op("SequenceAt", array[0], writer.op("Gather", array[1], index))
 
 
+def _read_or_zeros(node: Node, position: int, dtype: Any) -> Any:
+    """An unwritten slot gives zeros: of the stated shape, or else of the latest item's."""
+    array, index, shape = node.inputs[position], node.integers(1), node.operation.outputs[0].shape
+    maker = _maker(node.operation.inputs[position])
+    if maker.type == "TensorListFromTensor" or (
+        maker.type == "TensorArrayScatterV3" and maker.inputs[1].op.type == "Range"
+    ):
+        return _read(node, array, index)  # it was unstacked
+    zero = np.zeros((), numpy_type(dtype))
+    is_unwritten = node.op("Less", node.op("Gather", array[1], index), 0)
+    if not shape.is_fully_defined():
+        return node.op("Where", is_unwritten, zero, _read(node, array, index))
+    return write_if(
+        node,
+        is_unwritten,
+        lambda inner: [inner.op("Expand", zero, shape.as_list())],
+        lambda inner: [_read(inner, array, index)],
+    )
+
+
 def _gather(node: Node, items: str, slots: str) -> str:
     """Unwritten slots give zeros."""
     rows = node.op("JoinSequence", items, axis=0, new_axis=1, domain=DOMAIN)
@@ -76,16 +102,17 @@ def _concatenate(node: Node, array: Array, dtype: Any) -> list[str]:
     return [node.op("JoinSequence", ordered, axis=0, domain=DOMAIN), lengths]
 
 
-def _creator(handle: Any) -> Any:
-    while handle.op.type in ("Enter", "Switch", "Identity"):
-        handle = handle.op.inputs[0]
-    if handle.op.type != "TensorArrayV3":
-        raise UnsupportedFormError("an array that is chosen at run time")
-    return handle.op
+def _maker(tensor: Any) -> Any:
+    while tensor.op.type in ("Enter", "Switch", "Identity"):
+        tensor = tensor.op.inputs[0]
+    return tensor.op
 
 
 def _grows(node: Node) -> bool:
-    return bool(_creator(node.operation.inputs[0]).get_attr("dynamic_size"))
+    maker = _maker(node.operation.inputs[0])
+    if maker.type != "TensorArrayV3":
+        raise UnsupportedFormError("an array that is chosen at run time")
+    return bool(maker.get_attr("dynamic_size"))
 
 
 @converts("TensorArrayV3")
@@ -109,7 +136,7 @@ def _array_scatter(node: Node) -> Any:
 
 @converts("TensorArrayReadV3")
 def _array_read(node: Node) -> Any:
-    return _read(node, node.inputs[2], node.integers(1))
+    return _read_or_zeros(node, 2, node.attribute("dtype"))
 
 
 @converts("TensorArrayGatherV3")
@@ -172,17 +199,7 @@ def _list_scatter(node: Node) -> Any:
 
 @converts("TensorListGetItem")
 def _list_get(node: Node) -> Any:
-    """An unwritten slot gives zeros, where the list states their shape."""
-    array, index, shape = node.inputs[0], node.integers(1), node.operation.outputs[0].shape
-    if not shape.is_fully_defined():
-        return _read(node, array, index)
-    zero = np.zeros((), node.attribute("element_dtype").as_numpy_dtype)
-    return write_if(
-        node,
-        node.op("Less", node.op("Gather", array[1], index), 0),
-        lambda inner: [inner.op("Expand", zero, shape.as_list())],
-        lambda inner: [_read(inner, array, index)],
-    )
+    return _read_or_zeros(node, 0, node.attribute("element_dtype"))
 
 
 @converts("TensorListStack")

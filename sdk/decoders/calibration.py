@@ -32,4 +32,4 @@ def calibrated(scores: Floats, class_ids: Indices, settings: Settings) -> Floats
         fitted = scale / (
             1 + np.exp(-slope * TRANSFORMS[calibration["transform"]](scores) - offset)
         )
-    return np.where(scores < least, calibration["default"], fitted).astype(np.float32)
+    return np.asarray(np.where(scores < least, calibration["default"], fitted), np.float32)

@@ -54,7 +54,7 @@ class Tensor:
             return np.dtype(np.int8)
         if name not in _PLAIN_TYPES.split():
             raise UnsupportedFormError(f"{name} tensors")
-        return np.dtype(name)
+        return np.dtype(str(name))
 
     @cached_property
     def shape(self) -> tuple[int | None, ...]:

@@ -13,7 +13,7 @@ _REFLECT = 0
 @converts("RESHAPE", "moved")
 def _reshape(call: Call) -> Value:
     if call.has(1) and call.rank(1) == 1:
-        return call.op("Reshape", call.input(), call.sizes(1))
+        return call.op("Reshape", call.input(), call.sizes(1), allowzero=1)
     shape = as_list(call.option("newShape", None))
     # Old converters wrote a scalar's shape as [0].
     return call.op("Reshape", call.input(), [] if shape == [0] else shape)

@@ -48,7 +48,7 @@ def test_detectors_find_what_their_onnx_twins_do(corpus, photos, tmp_path, name)
     results = []
     for path in (corpus / "models" / f"{name}.tflite", twin):
         with compiled(path, tmp_path) as model:
-            results.append(model.predict(photos[:5], score_threshold=0.4))
+            results.append(model.predict(photos, score_threshold=0.4))
     assert sum(len(result.labels) for result in results[0]) >= 5
     for ours, theirs in zip(*results, strict=True):
         assert list(ours.labels) == list(theirs.labels)

@@ -136,7 +136,7 @@ def test_movements(net, tmp_path, is_open):
         ([0, -2, 1], [1, 0, 99], [1, -2, 3], {"endMask": 2, "beginMask": 4}),
         ([0, 1, -1], [0, 5, 0], [1, 2, 1], {"ellipsisMask": 1, "shrinkAxisMask": 4}),
         ([0, 0, 2], [0, 0, 3], [1, 1, 1], {"newAxisMask": 1, "endMask": 2, "shrinkAxisMask": 4}),
-        ([0, 1], [1, 3], [1, 1], {"offset": True}),
+        ([0, 1, 2, 0], [1, 3, 2, 4], [1, 1, 1, 1], {"offset": True}),
     ]:
         net.op("STRIDED_SLICE", [x, begin, end, strides], "StridedSlice", **masks)
     net.op("REVERSE_V2", [x, [2]])

@@ -41,18 +41,16 @@ def import_hub(address: str, request: Request) -> Imported:
 
 
 def import_folder(folder: Path, request: Request) -> Imported:
-    """A folder that `save_pretrained` wrote."""
+    """A folder with a config.json, as `save_pretrained` or an ONNX exporter writes it."""
+    graph = next((folder / file for file in _USUAL_ONNX if (folder / file).is_file()), None)
+    if graph is not None:
+        request.say(f"Using {graph.relative_to(folder).as_posix()!r}.")
+        return _with_configs(read_path(graph, request), graph.parent, folder)
     files = sorted(path.name for path in folder.iterdir())
     return _import_transformers(folder.resolve().name, files, folder.joinpath, request)
 
 
-def holds_transformers_model(files: Sequence[str]) -> bool:
-    return CONFIG in files and any(
-        _SAFETENSORS.fullmatch(f) or _PICKLES.fullmatch(f) for f in files
-    )
-
-
-def with_configs(imported: Imported, *folders: Path) -> Imported:
+def _with_configs(imported: Imported, *folders: Path) -> Imported:
     """Adds labels and preprocessing from config files. The model's own metadata comes first."""
     own = {entry.key for entry in imported.proto.metadata_props}
     added = {k: v for k, v in hub_configs.config_metadata(*folders).items() if k not in own}
@@ -89,7 +87,7 @@ def _import_file(repository: "Repository", file: str, request: Request) -> Impor
     for name in set(map(posixpath.normpath, needed)).intersection(repository.files):
         repository.fetch(name)
     imported = replace(imported, name=f"{repository.name}/{file}")
-    return with_configs(imported, path.parent, path.parents[file.count("/")])
+    return _with_configs(imported, path.parent, path.parents[file.count("/")])
 
 
 def _external_files(graph: onnx.GraphProto) -> Iterator[str]:

@@ -15,6 +15,7 @@ from compiler.frontends.imported import Imported, Request
 from compiler.frontends.reference import OnnxReference
 from compiler.naming import HUB_SCHEME
 
+_HUB_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "model.onnx", "onnx/model.onnx")
 # Front ends that take a file's name and bytes, and those that take its path.
 _OF_BYTES = {
     Format.TFLITE: "tflite.import_tflite",
@@ -59,6 +60,8 @@ def read_model(source: Any, request: Request) -> Imported:
 def read_path(path: Path, request: Request) -> Imported:
     # Unlike Path's, these answer False for a name that the system refuses.
     if os.path.isdir(path):  # noqa: PTH112
+        if (path / "config.json").is_file() and any(any(path.glob(p)) for p in _HUB_WEIGHTS):
+            return _call("hub.import_folder", path, request)
         return _call("folders.import_folder", path, request)
     is_prefix = any(os.path.isfile(f"{path}{end}") for end in (".index", ".meta"))  # noqa: PTH113
     found = Format.CHECKPOINT if is_prefix and not path.exists() else identify(path)

@@ -139,3 +139,10 @@ def test_refusals_come_before_any_weights_are_fetched(hub, address, message):
     with pytest.raises(CompileError, match=message):
         load_source(address)
     assert hub.fetched <= {"config.json"}
+
+
+def test_a_folder_laid_out_as_a_repository_brings_its_config(tmp_path):
+    (tmp_path / "onnx").mkdir()
+    onnx.save(colour_classifier(), tmp_path / "onnx" / "model.onnx")
+    (tmp_path / "config.json").write_text('{"id2label": {"0": "red"}}')
+    assert json.loads(load_source(tmp_path).metadata["id2label"]) == {"0": "red"}

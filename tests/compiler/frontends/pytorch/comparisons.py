@@ -31,6 +31,6 @@ def box_differences(package, model, processor, picture, threshold=0.5):
     boxes = np.clip(theirs["boxes"].numpy(), 0, picture.size * 2)
     distances = np.abs(ours.boxes[:, None] - boxes).max(axis=2)
     distances[np.array(ours.labels)[:, None] != labels] = np.inf
-    scores = theirs["scores"].numpy()[distances.argmin(axis=1)]
+    scores = np.sort(theirs["scores"].numpy())[::-1]
     farthest = max(distances.min(axis=0).max(), distances.min(axis=1).max())
     return len(ours), np.abs(ours.scores - scores).max(), farthest

@@ -66,6 +66,7 @@ def _try_to_lower(source: Source) -> dict[str, Any]:
         "auto", inputs, outputs, source.metadata, None, source.run_reference, lambda line: None
     )
     return {
+        "inputs": [asdict(spec) for spec in inputs],
         "outputs": [asdict(spec) for spec in outputs],
         "recipe": recipe.name if recipe else None,
     }

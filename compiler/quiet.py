@@ -70,8 +70,8 @@ def _fall_silent() -> ExitStack:
                 undo.callback(os.dup2, saved, descriptor)
                 os.dup2(nowhere.fileno(), descriptor)
     undo.callback(_flush)
-    undo.enter_context(redirect_stdout(_Gate("stdout", 1)))  # type: ignore[type-var]
-    undo.enter_context(redirect_stderr(_Gate("stderr", 2)))  # type: ignore[type-var]
+    undo.enter_context(redirect_stdout(_Gate("stdout", 1)))
+    undo.enter_context(redirect_stderr(_Gate("stderr", 2)))
     undo.enter_context(warnings.catch_warnings())
     warnings.simplefilter("ignore")
     undo.callback(logging.disable, logging.root.manager.disable)

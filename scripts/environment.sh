@@ -51,7 +51,7 @@ use_environment() {
     create_environment
     wanted="$ROOT $(cat "$ROOT/pyproject.toml" "$ROOT/hatch_build.py" | cksum)"
     if [[ ! -f $stamp || $(<"$stamp") != "$wanted" || ! -d $ROOT/sdk/_lib ]]; then
-        echo "Installing Sightpack with [$1] into $VENV (about 1 GB)"
+        echo "Installing Sightpack with [$1] into $VENV (1 GB or more)"
         "$python" -m pip --version >/dev/null 2>&1 || "$python" -m ensurepip >/dev/null
         "$python" -m pip install --quiet --disable-pip-version-check 'pip>=23.2'
         "$python" -m pip install --quiet --disable-pip-version-check --editable "$ROOT[$1]"

@@ -57,7 +57,8 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 
 def _models_among(files: list[Path], name: str) -> dict[Path, Format]:
-    models, refusals = {}, []
+    models: dict[Path, Format] = {}
+    refusals = []
     for path in files:
         try:
             found = identify(path)

@@ -10,7 +10,7 @@ import onnx
 import torch
 
 from compiler.errors import CompileError, UnsupportedOperatorError, summarize
-from compiler.frontends.imported import Imported, Request
+from compiler.frontends.imported import Imported, Request, Spec, outline
 from compiler.frontends.pytorch.reference import Call, TorchReference
 
 _TRACED_OPSET = 17
@@ -34,10 +34,29 @@ def from_program(
         proto: onnx.ModelProto = converted.model_proto
     except Exception as error:
         if unsupported := _without_translation(program):
-            raise UnsupportedOperatorError(unsupported) from error
+            refusal = UnsupportedOperatorError(unsupported)
+            refusal.outline = _outline(program, inputs, outputs)
+            raise refusal from error
         raise cannot_convert(name, error) from error
     _forget_lone_symbols(proto.graph)
     return proto
+
+
+def _outline(program: Any, inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, Any]:
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+
+    def specs(names: Sequence[str], nodes: Sequence[Any]) -> Iterator[Spec]:
+        tensors = [values[node] for node in nodes if isinstance(values.get(node), torch.Tensor)]
+        for name, tensor in zip(names, tensors, strict=False):
+            sizes = [size if isinstance(size, int) else None for size in tensor.shape]
+            yield name, str(tensor.dtype).removeprefix("torch."), sizes
+
+    signature = program.graph_signature
+    return outline(
+        specs(inputs, signature.user_inputs),
+        specs(outputs, signature.user_outputs),
+        Counter(map(_operator_name, calls(program))),
+    )
 
 
 def from_trace(

@@ -68,6 +68,9 @@ def test_operators_without_a_translation_are_listed_together(torch, networks):
     with pytest.raises(UnsupportedOperatorError) as refusal:
         load_source(module, {"x": [3]})
     assert "zeta" in str(refusal.value) and "airy_ai" in str(refusal.value)
+    outline = refusal.value.outline
+    assert outline["inputs"] == [{"name": "x", "dtype": "float32", "shape": [3]}]
+    assert outline["outputs"][0]["shape"] == [3] and outline["operators"]["aten.special_zeta"] == 1
 
 
 @pytest.mark.parametrize(

@@ -195,16 +195,21 @@ def test_the_example_freezes_a_slim_checkpoint(tf, keras_2, tmp_path, compiled):
     picture = np.random.default_rng(0).uniform(-1, 1, (1, 224, 224, 3)).astype(np.float32)
     with tf.Graph().as_default(), v1.Session() as session:
         logits = freeze_slim.slim_network("inception_v1", 1001)(tf.constant(picture))
+        # TF-Slim's own initial weights are so small that every class would score the same.
+        kernels = [variable for variable in v1.global_variables() if variable.shape.rank == 4]
         session.run(v1.global_variables_initializer())
+        he = v1.initializers.he_normal(seed=0)
+        session.run([kernel.assign(he(kernel.shape)) for kernel in kernels])
         # TF-Slim's published checkpoints have the oldest form: one file.
         saver = v1.train.Saver(write_version=1)
         saver.save(session, str(tmp_path / "slim.ckpt"), write_meta_graph=False)
         expected = session.run(tf.nn.softmax(logits))
+    assert expected.max() > 2 * expected.min()
     with pytest.raises(CompileError, match="without its graph"):
         load_source(tmp_path / "slim.ckpt")
     freeze_slim.main([str(tmp_path / "slim.ckpt"), "inception_v1", "-o", str(tmp_path / "m.pb")])
     model = compiled(tmp_path / "m.pb", recipe="auto")
-    np.testing.assert_allclose(model.run({"input": picture})["probs"], expected, rtol=1e-3)
+    np.testing.assert_allclose(model.run({"input": picture})["probs"], expected, 1e-3, 1e-7)
     assert "as it is named as TF-Slim's InceptionV1 is" in "\n".join(compiled.said)
 
 

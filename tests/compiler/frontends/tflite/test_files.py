@@ -44,6 +44,8 @@ def test_unsupported_operators_are_all_listed_and_can_be_cut_off(net, tmp_path):
         "FlexErf node 'odd': a TensorFlow operator",
         "ADD node 'sum' with a fused activation other than a ReLU",
     ]
+    assert refusal.value.outline["inputs"] == [{"name": "x", "dtype": "float32", "shape": [4]}]
+    assert refusal.value.outline["operators"]["FlexErf"] == 1
     with net.compiled(tmp_path, outputs=["early"]) as model:
         assert model.run({"x": np.float32([-1, 2, -3, 4])})["early"].tolist() == [1, 2, 3, 4]
     with pytest.raises(CompileError, match="Similar names: 'early'"):

@@ -13,7 +13,7 @@ _BOOKKEEPING = re.compile(
     r"|IsVariableInitialized"
 )
 _LEARNING = re.compile(
-    r"(Resource)?(Sparse)?Apply.*|.*CrossEntropy.*|L2Loss|CTCLoss.*|InTopK.*|.*Grad(V\d)?"
+    r"(Resource)?(Sparse)?Apply.*|.*CrossEntropy.*|L2Loss|CTCLoss.*|InTopK.*"
     r"|.*BackpropFilter|BroadcastGradientArgs"
 )
 _LEARNING_SCOPE = re.compile(
@@ -26,7 +26,8 @@ _LAYERS = frozenset(
     PartitionedCall StatefulPartitionedCall""".split()
 )
 _SIZES = frozenset({"Shape", "ShapeN", "Size", "Rank"})
-_PLUMBING = frozenset({"Switch", "Exit", "Enter", "NextIteration", "LoopCond"})
+_INT32 = 3  # in TensorFlow's list of types
+_PLUMBING = frozenset({"Switch", "Enter", "NextIteration", "LoopCond"})
 
 
 def find_outputs(nodes: Mapping[str, Any], sources: Collection[str]) -> list[str]:
@@ -39,8 +40,10 @@ def find_outputs(nodes: Mapping[str, Any], sources: Collection[str]) -> list[str
     def after(starts: Collection[str], avoiding: Collection[str] = ()) -> set[str]:
         return reach(starts, lambda name: (r for r in readers[name] if r not in avoiding))
 
+    # A gradient also gives the forward loops lists to fill, which depend on no input.
+    fed = [name for name in after(sources) if nodes[name].op != "EmptyTensorList"]
     learning = after(
-        [n for n in nodes if _LEARNING.fullmatch(nodes[n].op) or _LEARNING_SCOPE.search(n)]
+        [n for n in fed if _LEARNING.fullmatch(nodes[n].op) or _LEARNING_SCOPE.search(n)]
     )
     bookkeeping = after([name for name in nodes if _BOOKKEEPING.fullmatch(nodes[name].op)])
     layered = {
@@ -70,9 +73,10 @@ def find_outputs(nodes: Mapping[str, Any], sources: Collection[str]) -> list[str
     def merit(name: str) -> tuple[bool, ...]:
         node, users = nodes[name], readers[name]
         is_pivot = node.op == "Identity" and nodes[data_inputs(node)[0]].op == "Switch"
+        is_counter = node.op == "Exit" and node.attr["T"].type == _INT32
         is_end = all(nodes[user].op == "HistogramSummary" for user in users)
         return (
-            name not in sources and node.op not in _PLUMBING and not is_pivot,
+            name not in sources and node.op not in _PLUMBING and not (is_pivot or is_counter),
             name in carries_data,
             # Where training goes on from a layer, ends before any layer are its plumbing.
             name in has_layer or not learning,

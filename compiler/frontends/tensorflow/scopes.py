@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ from sdk.text import printable
 MISSING = "#missing"
 # Their handlers convert what leads to them, inside a loop or a branch.
 _ENDS = ("Exit", "Merge")
+# These may pass the text of an assert along.
+_HANDING_ON = re.compile(r"Identity.?|Enter|Switch|Print|.*(While|If|Case|PartitionedCall)")
 
 
 class Scope:
@@ -43,12 +46,18 @@ class Scope:
         scope._parent, scope._guards = self, self._guards | {guard}
         return scope
 
-    def call(self, function: Any, writer: Writer, arguments: Iterable[Any]) -> list[Any]:
-        """The results of a function's graph, written out here."""
+    def call(
+        self,
+        function: Any,
+        writer: Writer,
+        arguments: Iterable[Any],
+        wanted: Iterable[Any] | None = None,
+    ) -> list[Any]:
+        """These tensors of a function's graph, by default its results, written out here."""
         scope = Scope(function, writer)
         scope.constants, scope.problems = self.constants, self.problems
         scope.values = {t.name: v for t, v in zip(function.inputs, arguments, strict=True)}
-        return [scope.value(tensor) for tensor in function.outputs]
+        return [scope.value(tensor) for tensor in (function.outputs if wanted is None else wanted)]
 
     def value(self, wanted: Any) -> Any:
         pending = [wanted]  # graphs are deeper than Python's stack
@@ -113,5 +122,8 @@ class Scope:
             if not self.problems:
                 raise UnsupportedFormError("an input that only training computes")
             return []
+        takes_text = any(tensor.dtype == tf.string for tensor in node.operation.inputs)
+        if takes_text and not _HANDING_ON.fullmatch(node.type):
+            raise UnsupportedFormError("strings")
         results = handler(node)
         return results if isinstance(results, list) else [results]

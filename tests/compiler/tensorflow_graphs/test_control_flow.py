@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from compiler import compile_model
+from sdk import load_model
 from tests.compiler.tensorflow_graphs.checks import agree, floats, placeholder
 
 
@@ -69,3 +71,27 @@ def test_the_training_branch_of_a_default_is_not_converted(tf, either_graph, tmp
     keep = tf.compat.v1.placeholder_with_default(np.float32(0.5), (), "keep_prob")
     y = tf.cond(is_training, lambda: tf.nn.dropout(x, 0.5), lambda: x * keep)
     agree(either_graph, {"y": y}, [{"x": floats(2, 3)}], tmp_path)
+
+
+@pytest.mark.parametrize("lowered", [True, False])
+def test_a_function_frozen_after_its_gradient_was_taken(tf, tmp_path, lowered):
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    gain = floats(3)
+
+    def row_by_row(row):
+        return tf.cond(row[0] > 0, lambda: tf.tanh(row * gain) * row, lambda: -row)
+
+    @tf.function(input_signature=[tf.TensorSpec((None, 3), name="x")], autograph=False)
+    def model(x):
+        y = tf.map_fn(row_by_row, x)
+        tf.gradients(y, x)
+        return y
+
+    frozen = convert_variables_to_constants_v2(model.get_concrete_function(), lowered)
+    data, x = frozen.graph.as_graph_def().SerializeToString(), floats(6, 3)
+    for shapes in ({}, {"x": x.shape}):
+        package = compile_model(data, tmp_path / "model.sight", shapes=shapes, progress=None)
+        with load_model(package) as compiled:
+            (y,) = compiled.run({"x": x}).values()
+        np.testing.assert_allclose(y, model(x), atol=1e-6)

@@ -137,3 +137,10 @@ def test_verification_names_the_first_tensorflow_node_that_diverges(
     tf.exp(tf.tanh(tf.sin(placeholder("x", 40)), name="culprit"), name="y")
     with pytest.raises(VerificationError, match=r"TensorFlow.*first node that diverges.*'culprit'"):
         compile_model(graph.as_graph_def().SerializeToString(), tmp_path / "m.sight", progress=None)
+
+
+def test_strings_are_refused_by_node(tf, graph):
+    words = tf.gather(["cat", "dog"], placeholder("x", 2, dtype="int32"), name="words")
+    tf.identity(words, "y")
+    with pytest.raises(UnsupportedOperatorError, match="GatherV2 node 'words' with strings"):
+        source_of(graph)

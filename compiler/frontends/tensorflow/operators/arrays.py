@@ -157,6 +157,8 @@ def _length(node: Node) -> Any:
 
 @converts("TensorListReserve EmptyTensorList")
 def _list(node: Node) -> Any:
+    if node.type == "EmptyTensorList" and node.attribute("element_dtype").name == "variant":
+        return ()  # what a loop keeps of its branches and lists for its gradient
     size = node.integers(1) if node.type == "TensorListReserve" else 0
     return _empty(node, size, node.attribute("element_dtype"))
 
@@ -174,6 +176,8 @@ def _list_set(node: Node) -> Any:
 
 @converts("TensorListPushBack")
 def _list_push(node: Node) -> Any:
+    if not node.inputs[0]:
+        return ()
     (items, slots), value = node.inputs
     place = node.reshape(node.op("SequenceLength", items), [1])
     return node.op("SequenceInsert", items, value), node.join(slots, place)
@@ -181,6 +185,8 @@ def _list_push(node: Node) -> Any:
 
 @converts("TensorListPopBack")
 def _list_pop(node: Node) -> Any:
+    if not node.inputs[0]:
+        raise UnsupportedFormError("a list of lists")
     items, slots = array = node.inputs[0]
     return [(items, node.op("Slice", slots, [0], [-1])), _read(node, array, node.value(-1))]
 

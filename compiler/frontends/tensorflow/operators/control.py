@@ -46,6 +46,12 @@ def _pass_on(node: Node) -> Any:
     return node.inputs[0]
 
 
+@converts("OptionalNone OptionalFromValue")
+def _optional(_: Node) -> Any:
+    """What a branch keeps for its gradient. Reading it back has no handler."""
+    return ()
+
+
 @converts("Switch")
 def _switch(node: Node) -> Any:
     return [node.inputs[0]] * 2
@@ -146,6 +152,9 @@ def _while(node: Node) -> Any:
     )
     # What the body captures is handed on unchanged, and stays a constant if it is one.
     changing = [i for i, end in enumerate(body.outputs) if origin_of(end) is not body.inputs[i]]
+    changing = [
+        i for i in changing if not _is_unread_list(node.operation.outputs[i], body, condition, i)
+    ]
 
     def with_captures(values: Sequence[Any]) -> list[Any]:
         changed = dict(zip(changing, values, strict=True))
@@ -155,7 +164,19 @@ def _while(node: Node) -> Any:
         return node.scope.call(condition, writer, with_captures(values))
 
     def turn(writer: Writer, values: list[Any]) -> list[Any]:
-        results = node.scope.call(body, writer, with_captures(values))
-        return [results[index] for index in changing]
+        wanted = [body.outputs[index] for index in changing]
+        return node.scope.call(body, writer, with_captures(values), wanted)
 
     return with_captures(write_while(node, [node.inputs[i] for i in changing], go_on, turn))
+
+
+def _is_unread_list(result: Any, body: Any, condition: Any, index: int) -> bool:
+    """Such as those in which a loop keeps each turn's values for a gradient."""
+    maker = origin_of(body.outputs[index]).op
+    return (
+        maker.type == "TensorListPushBack"
+        and body.inputs[index].consumers() == [maker]
+        and all(user.type == "Identity" for user in maker.outputs[0].consumers())
+        and not (result.consumers() or condition.inputs[index].consumers())
+        and not any(result is end for end in getattr(result.graph, "outputs", ()))
+    )

@@ -49,6 +49,8 @@ def _strided_slice(node: Node) -> Any:
         step = item(3, entry) if steps is None else int(steps[entry])
         if entry in shrunk or (step == 1 and entry in whole_start & whole_end):
             continue
+        first: Any
+        last: Any
         if isinstance(step, int):
             first, last = (0, _FAR) if step > 0 else (-1, -_FAR)
         else:

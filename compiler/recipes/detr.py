@@ -82,7 +82,7 @@ def _find_outputs(evidence: Evidence) -> tuple[TensorSpec, TensorSpec]:
 
 
 def _has_no_object(evidence: Evidence, logits: Table, notes: list[str]) -> bool:
-    columns = logits.shape[1]
+    columns = int(logits.shape[1])
     if columns == 1:
         return False
     if evidence.metadata.get("model_type") in _TYPES_WITH_NO_OBJECT:

@@ -104,7 +104,7 @@ def declared_preprocess(
     processor = read_processor(metadata)
     if processor is None and KEY in metadata:
         notes.append("Ignored the model's image processor: Sightpack cannot follow its settings.")
-    return processor and processor.apply(usual, image)
+    return processor.apply(usual, image) if processor else None
 
 
 def _parse(family: str, config: Mapping[str, Any]) -> Processor:

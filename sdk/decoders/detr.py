@@ -20,7 +20,7 @@ def decode(outputs: Outputs, settings: Settings, preprocess: Preprocess) -> Deco
     centres, halves = chosen[:, :2], chosen[:, 2:] / 2
     size = np.array([preprocess.width, preprocess.height] * 2, np.float32)
     boxes, scores = (
-        np.hstack([centres - halves, centres + halves]) * size,
+        np.asarray(np.hstack([centres - halves, centres + halves]) * size, np.float32),
         scores[queries, class_ids],
     )
     kept = best_rows(boxes, scores, class_ids, settings)

@@ -120,7 +120,7 @@ def _flatten_signature(document: dict[str, Any]) -> list[Place]:
         return {"type": "builtins.tuple", "context": "null", "children_spec": children}
 
     no_keywords = {"type": "builtins.dict", "context": "[]", "children_spec": []}
-    signature = {
+    signature: dict[str, Any] = {
         "inputs": [],
         "outputs": [],
         "in_spec": json.dumps([1, tuple_of([tuple_of([_LEAF] * len(arguments)), no_keywords])]),

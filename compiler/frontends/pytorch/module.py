@@ -2,8 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
-from numbers import Integral
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -15,13 +14,19 @@ from compiler.frontends.imported import Imported, Request
 from compiler.frontends.pytorch import conversion
 from compiler.frontends.pytorch.naming import Place, leaves, output_names
 from compiler.frontends.pytorch.program import say_limits
-
-Shapes = Mapping[str, Sequence[int | str]]
+from compiler.frontends.pytorch.sizes import Shapes, checked_shape, example_sizes
+from compiler.frontends.reference import OnnxReference
+from sdk.compare import relative_error
 
 # Heights and widths to try for the example. Uneven ones come first, lest an exporter tie them.
 _SIDES = ((224, 256), (224, 224), (256, 256), (384, 384), (512, 512), (640, 640), (32, 32))
-# torch.export takes a size of 1 for a fixed one.
-_BATCH = 2
+_OTHER_SIDES = (288, 160)
+# A size that stuck shows as far more than this.
+_TRACE_SLACK = 1e-3
+
+
+class StuckSidesError(CompileError):
+    """The model's code computes with its sizes in a way that an export cannot follow."""
 
 
 def import_live(module: Any, request: Request) -> Imported:
@@ -50,8 +55,15 @@ def convert_module(
     example, places = _find_example(name, flat, shapes)
     outputs = output_names(places, shapes)
     program = None
-    if trace or any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         proto = _traced(name, flat, example, shapes, outputs)
+    elif trace:
+        proto = _traced(name, flat, example, shapes, outputs)
+        if _sides_stuck(proto, flat, example, shapes):
+            raise StuckSidesError(
+                f"{name!r} can be exported for only one picture size: give --shape a number for "
+                "the height and the width."
+            )
     else:
         try:
             program = _exported(flat, example, shapes)
@@ -66,24 +78,6 @@ def convert_module(
         say_limits(program, list(shapes), request)
     tensors = dict(zip(shapes, example, strict=True))
     return conversion.as_imported(name, proto, flat, tensors, request, sha256, program)
-
-
-def checked_shape(name: str, shape: Any) -> list[int | str]:
-    def is_size(size: Any) -> bool:
-        return (
-            size.isidentifier()
-            if isinstance(size, str)
-            else isinstance(size, Integral) and int(size) > 0
-        )
-
-    if isinstance(shape, Sequence) and not isinstance(shape, str):
-        sizes = [int(s) if isinstance(s, str) and s.isdecimal() else s for s in shape]
-        if all(map(is_size, sizes)):
-            return [size if isinstance(size, str) else int(size) for size in sizes]
-    raise CompileError(
-        f"The shape {shape!r} for {name!r} must be a list of positive whole numbers, and of names "
-        "such as N for sizes that vary."
-    )
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc, unused-ignore]
@@ -140,7 +134,7 @@ def _find_example(name: str, flat: _Flat, shapes: Shapes) -> tuple[list[torch.Te
     if dtype == torch.bfloat16:
         raise CompileError(f"{name!r} takes bfloat16, which a package cannot: pass module.float().")
     random, refusals = torch.Generator().manual_seed(0), []
-    for sizes in dict.fromkeys(_example_sizes(shapes, sides) for sides in _SIDES):
+    for sizes in dict.fromkeys(example_sizes(shapes, sides) for sides in _SIDES):
         example = [torch.rand(size, generator=random, dtype=dtype) for size in sizes]
         try:
             with torch.no_grad():
@@ -157,25 +151,6 @@ def _find_example(name: str, flat: _Flat, shapes: Shapes) -> tuple[list[torch.Te
         f"{name!r} does not run on float inputs {tried} ({summarize(cause)}): give the shapes that "
         "it takes, or compile torch.export.export(module, example) for inputs of other types."
     ) from cause
-
-
-def _example_sizes(shapes: Shapes, sides: tuple[int, int]) -> tuple[tuple[int, ...], ...]:
-    chosen: dict[str, int] = {}
-    for shape in shapes.values():
-        unused = list(sides)
-        for axis, size in enumerate(shape):
-            if isinstance(size, str) and size not in chosen:
-                if axis == 0:
-                    is_height = len(shape) == 3 and shape[2] == 3 and isinstance(shape[1], str)
-                    chosen[size] = unused.pop(0) if is_height else _BATCH
-                elif axis == 1 and len(shape) == 4 and shape[3] not in (1, 3):
-                    chosen[size] = 3
-                else:
-                    chosen[size] = unused.pop(0) if unused else sides[0]
-    return tuple(
-        tuple(chosen[size] if isinstance(size, str) else size for size in shape)
-        for shape in shapes.values()
-    )
 
 
 def _exported(flat: _Flat, example: Sequence[torch.Tensor], shapes: Shapes) -> Any:
@@ -198,3 +173,27 @@ def _traced(
             return conversion.from_trace(whole, example, shapes, outputs)
     except Exception as error:
         raise conversion.cannot_convert(name, error) from error
+
+
+def _sides_stuck(
+    proto: onnx.ModelProto, flat: _Flat, example: Sequence[torch.Tensor], shapes: Shapes
+) -> bool:
+    """Whether tracing has turned the example's open sides into constants."""
+    sizes = example_sizes(shapes, _OTHER_SIDES)
+    if sizes == tuple(tensor.shape for tensor in example):
+        return False
+    random = torch.Generator().manual_seed(1)
+    others = [torch.rand(size, generator=random) for size in sizes]
+    try:
+        with torch.no_grad():
+            expected = flat(*others)
+    except Exception:  # The module takes few sizes, and verification will try those.
+        return False
+    feeds = {key: tensor.numpy() for key, tensor in zip(shapes, others, strict=True)}
+    outputs = [value.name for value in proto.graph.output]
+    try:
+        found = OnnxReference(proto.SerializeToString(), None).run(feeds, outputs, {})
+    except CompileError:
+        return True
+    pairs = zip(found.values(), expected, strict=True)
+    return any(relative_error(ours, theirs.numpy()) > _TRACE_SLACK for ours, theirs in pairs)

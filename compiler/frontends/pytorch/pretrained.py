@@ -15,7 +15,8 @@ import torch
 from compiler.errors import CompileError, summarize
 from compiler.frontends.hub_configs import Task
 from compiler.frontends.imported import Imported, Request
-from compiler.frontends.pytorch.module import checked_shape, convert_module
+from compiler.frontends.pytorch.module import StuckSidesError, convert_module
+from compiler.frontends.pytorch.sizes import checked_shape
 from compiler.recipes.processor import KEY, read_processor
 from sdk.errors import SightpackError
 
@@ -51,7 +52,19 @@ def import_pretrained(
     shapes = {_INPUT: checked_shape(_INPUT, shape)}
     digest = _digest([folder / "config.json", *weights])
     # Tracing takes a fraction of torch.export's time, and these models do not branch on their data.
-    imported = convert_module(name, model, shapes, request, task.results, True, digest)
+    try:
+        imported = convert_module(name, model, shapes, request, task.results, True, digest)
+    except StuckSidesError:
+        processor = read_processor(metadata)
+        if request.shapes or processor is None:
+            raise
+        sides = processor.height, processor.height * 4 // 3  # as most photos are
+        request.say(
+            f"This model can be exported for only one picture size: compiling for {sides[0]}x"
+            f"{sides[1]}, to which pictures are stretched (--shape sets another)."
+        )
+        shapes = {_INPUT: [1, shape[1], *sides]}
+        imported = convert_module(name, model, shapes, request, task.results, True, digest)
     return replace(imported, metadata=metadata)
 
 
@@ -63,7 +76,7 @@ def _imports(package: str) -> bool:
         importlib.import_module(package)
     except Exception:
         for broken in {package, "timm"}:
-            sys.modules[broken] = None
+            sys.modules[broken] = None  # type: ignore[assignment]
         return False
     return True
 
@@ -87,7 +100,8 @@ def _load(
             f"{name!r} is defined by Python code in its own repository: pass --trust-code if you "
             "would run that code as a program."
         )
-    needs = backbone = None
+    needs: Any = None
+    backbone: Any = None
     rename: Any = dict
     if "pretrained_cfg" in stated and not has_timm:
         needs, rename = stated["architecture"], timm_resnet.classifier_weights
@@ -98,7 +112,7 @@ def _load(
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         backbone = getattr(config, "backbone_config", None)
         if getattr(backbone, "model_type", None) == "timm_backbone":
-            backbone.use_pretrained_backbone = False  # type: ignore[union-attr]
+            backbone.use_pretrained_backbone = False
             if not has_timm:
                 needs, rename = backbone.backbone, timm_resnet.backbone_weights
                 config.backbone_config = timm_resnet.backbone_config(backbone)
@@ -134,7 +148,7 @@ def _load(
 def _read_weights(files: Sequence[Path]) -> dict[str, torch.Tensor]:
     from safetensors.torch import load_file
 
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for file in files:
         is_pickle = file.suffix != ".safetensors"
         weights.update(torch.load(file, "cpu", weights_only=True) if is_pickle else load_file(file))

@@ -74,7 +74,9 @@ def test_a_detector(transformers, torch, family, save, compiled, picture):
             torch.nn.init.normal_(parameter)
     processor = getattr(transformers, f"{family}ImageProcessorPil")(size=EDGES)
     package = compiled(save(model, processor))
-    for shown in (picture, picture.resize((90, 300))):
+    is_fixed = "only one picture size: compiling for 64x85" in package.said
+    assert is_fixed == (family == "DeformableDetr")
+    for shown in [picture.resize((170, 128))] if is_fixed else [picture, picture.resize((90, 300))]:
         count, scores, pixels = box_differences(package, model, processor, shown, threshold=0.001)
         assert count >= 12 and scores < 1e-4 and pixels < 0.01
 

@@ -76,7 +76,9 @@ def test_a_detector(transformers, torch, family, save, compiled, picture):
     package = compiled(save(model, processor))
     is_fixed = "only one picture size: compiling for 64x85" in package.said
     assert is_fixed == (family == "DeformableDetr")
-    for shown in [picture.resize((170, 128))] if is_fixed else [picture, picture.resize((130, 300))]:
+    for shown in (
+        [picture.resize((170, 128))] if is_fixed else [picture, picture.resize((130, 300))]
+    ):
         count, scores, pixels = box_differences(package, model, processor, shown, threshold=0.001)
         assert count >= 12 and scores < 1e-4 and pixels < 0.01
 

@@ -190,10 +190,10 @@ def _extract(data: bytes, names: Sequence[str], forced: _Tensors) -> onnx.ModelP
     fed = needed - {tensor.name for tensor in graph.initializer}
     for index in reversed(range(len(graph.input))):
         if graph.input[index].name in fed:
-            # The rank stays: without it, ONNX Runtime infers wrong sizes for some Resizes.
+            # Given sizes, ONNX Runtime refuses branches that never run. Without a rank, it
+            # infers wrong sizes for some Resizes.
             for dimension in graph.input[index].type.tensor_type.shape.dim:
-                if dimension.dim_value <= 0:
-                    dimension.Clear()
+                dimension.Clear()
         else:
             del graph.input[index]
     del graph.output[:]

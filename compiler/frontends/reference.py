@@ -61,6 +61,16 @@ class OnnxReference:
             ) from error
 
     def _open(self, names: Sequence[str], forced: _Tensors) -> Any:
+        """Given the inputs' sizes, ONNX Runtime's shape inference refuses branches that never run.
+
+        Without them, it gets some Resizes wrong.
+        """
+        try:
+            return self._open_as(names, forced, keep_sizes=False)
+        except Exception:
+            return self._open_as(names, forced, keep_sizes=True)
+
+    def _open_as(self, names: Sequence[str], forced: _Tensors, keep_sizes: bool) -> Any:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
@@ -72,7 +82,7 @@ class OnnxReference:
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        proto = _extract(self._data, names, forced)
+        proto = _extract(self._data, names, forced, keep_sizes)
         self._embed_small_tensors(proto)
         files = self._map_external_files(proto)
         if files:
@@ -166,7 +176,9 @@ def _redirect(graph: onnx.GraphProto, names: Collection[str]) -> None:
                 _redirect(inner, names)
 
 
-def _extract(data: bytes, names: Sequence[str], forced: _Tensors) -> onnx.ModelProto:
+def _extract(
+    data: bytes, names: Sequence[str], forced: _Tensors, keep_sizes: bool
+) -> onnx.ModelProto:
     """Nodes behind the wanted tensors go: they may be why the user cut the graph."""
     proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
     graph = proto.graph
@@ -190,10 +202,9 @@ def _extract(data: bytes, names: Sequence[str], forced: _Tensors) -> onnx.ModelP
     fed = needed - {tensor.name for tensor in graph.initializer}
     for index in reversed(range(len(graph.input))):
         if graph.input[index].name in fed:
-            # Given sizes, ONNX Runtime refuses branches that never run. Without a rank, it
-            # infers wrong sizes for some Resizes.
             for dimension in graph.input[index].type.tensor_type.shape.dim:
-                dimension.Clear()
+                if not keep_sizes or dimension.dim_value <= 0:
+                    dimension.Clear()
         else:
             del graph.input[index]
     del graph.output[:]

@@ -114,7 +114,7 @@ def _crop_and_resize(build: Builder, node: ir.Node) -> ir.Value:
     image, boxes, *_ = inputs = operands(node)
     sides = as_dimensions(build, read(build, inputs[3], 2))
     (crops,) = build.node(node.op_type, *inputs[:3], domain=DOMAIN, **attributes(node)).outputs
-    crops.dtype = image.dtype
+    crops.type = image.type
     crops.shape = as_ir_shape((shape_of(boxes)[0], shape_of(image)[1], *sides))
     return crops
 

@@ -54,6 +54,7 @@ class Kernel:
     name: str
     function: tirx.PrimFunc
     arguments: tuple[Address | Dim, ...]
+    nodes: tuple[Any, ...] = ()  # Those of the graph that it helps to compute.
 
 
 class KernelBuilder:

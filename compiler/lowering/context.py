@@ -103,7 +103,7 @@ class Lowering:
         self._steps.append(step)
 
     def launch(self, kernel: Kernel) -> None:
-        self.emit(kernel)
+        self.emit(replace(kernel, nodes=tuple(self.group.nodes)))
 
     def write(self, epilogue: Epilogue) -> None:
         if epilogue.output.size != 0:

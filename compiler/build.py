@@ -62,10 +62,8 @@ def build(
     if recipe is not None:
         (picture,) = (spec for spec in inputs if spec.name == recipe.preprocess.input)
         exported.append(prepare(target, recipe.preprocess, picture.dtype))
-    if executor == "graph":
-        executable = graph_executable(program, exported)
-    else:
-        executable = vm_executable(program, target, exported)
+    write = graph_executable if executor == "graph" else vm_executable
+    executable = write(program, target, exported)
     code = build_library(executable, target)
     return Build(target, inputs, outputs, executable, code, program.values)
 

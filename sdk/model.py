@@ -14,6 +14,7 @@ from sdk.images import ImageSource
 from sdk.manifest import Manifest, TensorSpec
 from sdk.package import Package
 from sdk.prediction import Predictor
+from sdk.profiling import Profile, measure_profile
 from sdk.recipe import Recipe
 from sdk.results import Result
 from sdk.tensors import selected_outputs
@@ -124,6 +125,10 @@ class Model:
         names = selected_outputs(outputs, self.outputs)
         tensors = self._executor.run(inputs)
         return {asked: tensors[name] for name, asked in names.items()}
+
+    def profile(self, inputs: Mapping[str, Any], runs: int = 10) -> Profile:
+        """Time each layer of ``run(inputs)``, as the median of this many calls."""
+        return measure_profile(self._executor, inputs, runs)
 
     def close(self) -> None:
         """Let running calls finish, then free the model's threads and memory."""

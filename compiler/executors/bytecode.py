@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate, compress
 
 from tvm import relax
 
@@ -35,11 +37,15 @@ class _Jump:
 
 
 class Bytecode:
-    """The one function of an executable, ``main``."""
+    """An executable's ``main``, and ``profile``, which has one more parameter and more calls."""
 
     def __init__(self, parameters: int) -> None:
         self.parameters = [Register(number) for number in range(parameters)]
-        self._registers = parameters
+        self.profile_table = Register(parameters)
+        # Functions that return a string, by name.
+        self.texts: dict[str, str] = {}
+        self._profile_only: set[int] = set()
+        self._registers = parameters + 1
         self._instructions: list[_Call | _Jump] = []
 
     def register(self) -> Register:
@@ -74,23 +80,41 @@ class Bytecode:
             self.copy(0)
         skip.destination = len(self._instructions)
 
+    @contextmanager
+    def only_in_profile(self) -> Iterator[None]:
+        """Adds calls that ``main`` leaves out."""
+        start = len(self._instructions)
+        yield
+        self._profile_only.update(range(start, len(self._instructions)))
+
     def finish(self, answer: Register) -> relax.ExecBuilder:
         builder = relax.ExecBuilder()
 
+        @cache
         def encode(operand: Operand) -> int:
             if isinstance(operand, Register):
                 return int(builder.r(operand.number))
             is_small = abs(operand) < _LARGEST_IMMEDIATE
             return int(builder.imm(operand) if is_small else builder.convert_constant(operand))
 
-        with builder.function("main", len(self.parameters)):
-            for position, step in enumerate(self._instructions):
-                if isinstance(step, _Call):
-                    result = None if step.result is None else encode(step.result)
-                    builder.emit_call(step.function, list(map(encode, step.operands)), result)
-                elif step.unless is None:
-                    builder.emit_goto(step.destination - position)
-                else:
-                    builder.emit_if(encode(step.unless), step.destination - position)
-            builder.emit_ret(encode(answer))
+        def write(name: str, parameters: int, left_out: Collection[int]) -> None:
+            kept = [index not in left_out for index in range(len(self._instructions))]
+            positions = [0, *accumulate(kept)]
+            with builder.function(name, parameters):
+                for position, step in enumerate(compress(self._instructions, kept)):
+                    if isinstance(step, _Call):
+                        result = None if step.result is None else encode(step.result)
+                        builder.emit_call(step.function, list(map(encode, step.operands)), result)
+                    elif step.unless is None:
+                        builder.emit_goto(positions[step.destination] - position)
+                    else:
+                        builder.emit_if(encode(step.unless), positions[step.destination] - position)
+                builder.emit_ret(encode(answer))
+
+        write("main", len(self.parameters), self._profile_only)
+        write("profile", len(self.parameters) + 1, ())
+        for name, text in self.texts.items():
+            with builder.function(name, 0):
+                builder.emit_call("vm.builtin.copy", [builder.convert_constant(text)], builder.r(0))
+                builder.emit_ret(builder.r(0))
         return builder

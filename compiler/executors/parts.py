@@ -10,7 +10,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 from numpy.typing import NDArray
-from tvm import relax, tirx
+from tvm import relax
 
 from compiler.dims import Dim, round_up
 from compiler.executors.arena import ALIGNMENT
@@ -45,6 +45,9 @@ class Functions:
         self._named = {kernel.name: kernel.function for kernel in exported}
         self._by_hash: dict[int, list[str]] = {}
 
+    def export(self, kernel: Kernel) -> None:
+        self._named[kernel.name] = kernel.function
+
     def name_of(self, kernel: Kernel) -> str:
         digest = tvm_ffi.structural_hash(kernel.function, map_free_vars=True)
         candidates = self._by_hash.setdefault(digest, [])
@@ -56,9 +59,7 @@ class Functions:
         return candidates[-1]
 
     def module(self) -> tvm.IRModule:
-        # TVM cannot export a library without a function.
-        named = self._named or {"nothing": tirx.PrimFunc([], tirx.Evaluate(0))}
-        return tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in named.items()})
+        return tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in self._named.items()})
 
 
 class Weights:

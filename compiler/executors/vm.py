@@ -13,6 +13,7 @@ from compiler.dims import Dim
 from compiler.executors.bytecode import Bytecode, Operand, Register
 from compiler.executors.lifetimes import changed_by, lifetimes_in, storages_of
 from compiler.executors.parts import Executable, Functions, TraceLayout, Weights
+from compiler.executors.profiling import Profiling
 from compiler.executors.size_registers import SizeRegisters
 from compiler.kernels import failures
 from compiler.kernels.builder import Address, Kernel
@@ -54,6 +55,7 @@ class _Writer:
         self.placed = {*self.inputs, *program.constants}
         self.top_storages: list[Storage] = []
         self.live_bytes = self.peak_bytes = 0
+        self.profiling = Profiling(program.steps, target, self.code, functions)
 
     def write(self) -> Executable:
         program, code = self.program, self.code
@@ -106,6 +108,8 @@ class _Writer:
         if isinstance(step, Kernel):
             operands = [each for argument in step.arguments for each in self._pass(argument)]
             code.run(self.functions.name_of(step), self.threads, *operands)
+            with self.sizes.scope(()):  # `main` will not have what is evaluated here.
+                self.profiling.after(step, self.sizes.value)
         elif isinstance(step, Requirement):
             self._check(step)
         elif isinstance(step, Read):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import textwrap
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,14 @@ from sdk.manifest import Manifest
 from sdk.model import Model
 from sdk.package import Package
 from sdk.picture_input import tensor_shape
+from sdk.profiling import Layer, Profile
 
 _WARM_UP_RUNS = 3
 _DEFAULT_SECONDS = 2.0
 _FEWEST_RUNS = 5
 _OPEN_SIZE = 224
+_MOST_PROFILED_RUNS = 100
+_WIDEST_CELL = 44
 
 
 def add_command(commands: Any) -> None:
@@ -33,6 +38,7 @@ def add_command(commands: Any) -> None:
     add_model_arguments(parser)
     parser.add_argument("--runs", type=int, metavar="N", help="default: as many as fit in 2 s")
     parser.add_argument("--image", metavar="FILE", help="also time predict() on this picture")
+    parser.add_argument("--profile", action="store_true", help="also time each layer")
     parser.set_defaults(handler=_bench)
 
 
@@ -48,18 +54,43 @@ def _bench(arguments: argparse.Namespace) -> int:
             pixels = load_pixels(arguments.image)
             timings["predict"] = _time(lambda: model.predict(pixels), arguments.runs)
         timings["run"] = _time(lambda: model.run(feeds), arguments.runs)
+        runs = arguments.runs or min(int(timings["run"]["runs"]), _MOST_PROFILED_RUNS)
+        profile = model.profile(feeds, runs) if arguments.profile else None
     setting = {"device": model.device, "target": model.target, "threads": model.threads}
     shapes = {name: list(array.shape) for name, array in feeds.items()}
     if arguments.json:
-        print_json({**setting, "inputs": shapes, "load_ms": load_ms, **timings})
+        layers = {"profile": asdict(profile)} if profile else {}
+        print_json({**setting, "inputs": shapes, "load_ms": load_ms, **timings, **layers})
         return 0
     rows: list[tuple[str, object]] = [*setting.items(), ("load", f"{load_ms:.0f} ms")]
     rows += [("input", f"{name}: {shape}") for name, shape in shapes.items()]
     summary = "median {median_ms:.3f} ms, fastest {min_ms:.3f}, 90th percentile {p90_ms:.3f}"
     for name, timing in timings.items():
         rows.append((name, f"{summary.format(**timing)} ({timing['runs']} runs)"))
+    if profile:
+        _print_layers(profile)
+        rows.append(("peak", f"{profile.peak_gflops:.0f} GFLOP/s in float32, measured"))
     print_table(rows)
     return 0
+
+
+def _print_layers(profile: Profile) -> None:
+    def figures(part: Layer | Profile, share_of_call: float) -> list[str]:
+        work = "", ""
+        if part.share_of_peak is not None:
+            work = f"{1000 * part.gflop:9.1f}", f"{part.share_of_peak:7.0%}"
+        return [f"{part.ms:9.3f}", f"{share_of_call:7.1%}", *work]
+
+    rows = [["Layer", "Operators", "Output", "       ms", "Of call", "    MFLOP", "Of peak"]]
+    for layer in profile.layers:
+        # Paths of modules differ at their ends.
+        name = layer.nodes[0] if layer.nodes else "(copies to the outputs)"
+        name = name if len(name) <= _WIDEST_CELL else f"...{name[3 - _WIDEST_CELL :]}"
+        operators = textwrap.shorten(", ".join(layer.operators), _WIDEST_CELL, placeholder=" ...")
+        shape = "x".join(map(str, layer.shape))
+        rows.append([name, operators, shape, *figures(layer, layer.share_of_call)])
+    print_table([*rows, ["All layers", "", "", *figures(profile, 1)]])
+    print()
 
 
 def _feeds(path: str, model: Model) -> Tensors:

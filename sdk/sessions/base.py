@@ -41,8 +41,8 @@ class Session(ABC):
         configure = variant.ffi.get_global_func("runtime.config_threadpool")
         native.start_thread_pool(configure, variant.threads)
         self.variant = variant
-        self._machine = native.start_virtual_machine(variant.library)
-        self._main = self._machine["main"]
+        self.machine = native.start_virtual_machine(variant.library)
+        self._main = self.machine["main"]
         self._weights = variant.ffi.from_dlpack(memory.as_argument(variant.weights))
         self._picture_bytes = memory.allocate(0)
         self._replace_arena(variant.arena_bytes)
@@ -50,6 +50,15 @@ class Session(ABC):
     @abstractmethod
     def run(self, inputs: Sequence[NDArray[Any]]) -> Tensors:
         """Return new arrays for all outputs. The inputs must be checked and contiguous."""
+
+    def profile(self, inputs: Sequence[NDArray[Any]], table: NDArray[Any]) -> None:
+        """Run once, adding each layer's nanoseconds and operations to its row of the table."""
+        main, profiled = self._main, self.machine["profile"]
+        self._main = lambda *arguments: profiled(*arguments, memory.as_bytes(table))
+        try:
+            self.run(inputs)
+        finally:
+            self._main = main
 
     @cached_property
     def prepare(self) -> Any:

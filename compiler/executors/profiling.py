@@ -1,0 +1,82 @@
+"""Makes an executable's ``profile`` function: ``main``, with a tick after every layer."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+
+import onnx_ir as ir
+
+from compiler import dims
+from compiler.dims import Dim
+from compiler.executors.bytecode import Bytecode, Operand
+from compiler.executors.parts import Functions
+from compiler.kernels.builder import Kernel
+from compiler.kernels.cpu.measuring import multiply_adds, tick
+from compiler.lowering.nodes import name_of, shape_of
+from compiler.lowering.program import Step, blocks_of
+from compiler.shapes import known_shape
+from compiler.targets import Target
+
+
+class Profiling:
+    """A layer is the kernels that were made for one group of nodes."""
+
+    def __init__(
+        self, steps: Sequence[Step], target: Target, code: Bytecode, functions: Functions
+    ) -> None:
+        self._code = code
+        self._kernels: dict[tuple[ir.Node, ...], list[Kernel]] = {}
+        for kernel in _all_kernels(steps):
+            self._kernels.setdefault(kernel.nodes, []).append(kernel)
+        self._rows = {nodes: row for row, nodes in enumerate(self._kernels, start=1)}
+        self._tick = functions.name_of(tick(target))
+        functions.export(multiply_adds(target))
+        code.texts["layers"] = json.dumps([_describe(*layer) for layer in self._kernels.items()])
+        with code.only_in_profile():
+            self._add_to(0, 0)
+
+    def after(self, kernel: Kernel, evaluate: Callable[[Dim], Operand] = int) -> None:
+        is_last = kernel is self._kernels[kernel.nodes][-1]
+        operations = sum(map(count_operations, kernel.nodes)) if is_last else 0
+        with self._code.only_in_profile():
+            self._add_to(self._rows[kernel.nodes], evaluate(operations))
+
+    def _add_to(self, row: int, operations: Operand) -> None:
+        self._code.run(self._tick, 1, self._code.profile_table, row, operations)
+
+
+def count_operations(node: ir.Node) -> Dim:
+    """The multiplications and additions in the definition of a convolution or a product."""
+    if node.op_type not in ("Conv", "ConvTranspose", "MatMul"):
+        return 0
+    data, weights = (shape_of(value) for value in node.inputs[:2] if value is not None)
+    result = shape_of(node.outputs[0])
+    if node.op_type == "MatMul":
+        return dims.product([2, *result, data[-1]])
+    return dims.product([2, *(result if node.op_type == "Conv" else data), *weights[1:]])
+
+
+def _all_kernels(steps: Sequence[Step]) -> Iterator[Kernel]:
+    for step in steps:
+        if isinstance(step, Kernel):
+            yield step
+        for block in blocks_of(step):
+            yield from _all_kernels(block)
+
+
+def _describe(nodes: Sequence[ir.Node], kernels: Sequence[Kernel]) -> dict[str, object]:
+    shape = known_shape(nodes[-1].outputs[0]) if nodes else None
+    return {
+        "nodes": list(dict.fromkeys(map(name_of, nodes))),
+        "operators": [_operator(node) for node in nodes],
+        "shape": [size if dims.is_static(size) else "?" for size in shape or ()],
+        "kernels": [kernel.name for kernel in kernels],
+    }
+
+
+def _operator(node: ir.Node) -> str:
+    if node.op_type not in ("Conv", "ConvTranspose") or node.inputs[1] is None:
+        return node.op_type
+    window = (str(size) if dims.is_static(size) else "?" for size in shape_of(node.inputs[1])[2:])
+    return f"{node.op_type} {'x'.join(window)}"

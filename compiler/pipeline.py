@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext, suppress
+from functools import partial
+
+import onnx_ir as ir
+
 from compiler.build import Build, build, tensor_specs
+from compiler.errors import VerificationError
 from compiler.executors.choice import choose_executor
 from compiler.frontends import Source, load_source
 from compiler.lowering.graph import lower_graph
+from compiler.lowering.operators.winograd import uses_winograd
 from compiler.lowering.program import Program
+from compiler.lowering.schedules import keep_to_plain_sums
 from compiler.options import Options
 from compiler.passes import simplify
 from compiler.progress import Progress
@@ -41,11 +49,9 @@ def run_pipeline(options: Options, progress: Progress) -> None:
         simplify(source.model)
         progress.say(f"{before} nodes became {len(graph)}.")
 
-    programs: dict[Target, Program] = {}
-    for target in _targets_to_build(options):
-        with progress.stage(f"Scheduling kernels for {target.name}"):
-            programs[target] = lower_graph(graph, target)
-    executor = choose_executor(options.executor, graph, programs[target], progress.say)
+    targets = _targets_to_build(options)
+    programs = _schedule(graph, targets, progress)
+    executor = choose_executor(options.executor, graph, programs[targets[-1]], progress.say)
     inputs, outputs = tensor_specs(graph.inputs), tensor_specs(graph.outputs)
     given = None if options.inputs is None else read_given_inputs(options.inputs, inputs)
 
@@ -60,14 +66,27 @@ def run_pipeline(options: Options, progress: Progress) -> None:
             progress.say,
         )
 
-    builds: dict[Target, Build] = {}
-    for target in list(programs):
-        with progress.stage(f"Generating code for {target.name}"):
-            builds[target] = build(graph, programs.pop(target), target, executor, recipe)
+    def generate() -> dict[Target, Build]:
+        builds = {}
+        for target in targets:
+            with progress.stage(f"Generating code for {target.name}"):
+                builds[target] = build(graph, programs.pop(target), target, executor, recipe)
+        return builds
 
-    verdicts = (
-        _verify_builds(options, source, recipe, given, builds, progress) if options.verify else {}
-    )
+    may_round_more = any(map(uses_winograd, programs.values()))
+    builds = generate()
+    verdicts: dict[Target, Verdict] = {}
+    if options.verify:
+        verify_all = partial(_verify_builds, options, source, recipe, given, progress=progress)
+        with suppress(VerificationError) if may_round_more else nullcontext():
+            verdicts = verify_all(builds)
+        if may_round_more and not _leave_a_margin(verdicts):
+            progress.say("This model magnifies rounding errors, so it gets slower, plain sums.")
+            keep_to_plain_sums(graph)
+            builds.clear()
+            programs = _schedule(graph, targets, progress)
+            builds = generate()
+            verdicts = verify_all(builds)
 
     with progress.stage("Writing the package"):
         # The answer that `check` replays is that of the variant this machine would load.
@@ -92,6 +111,21 @@ def _targets_to_build(options: Options) -> list[Target]:
     if options.verify and not any(target.runs_here() for target in options.targets):
         return [*options.targets, host_target()]
     return options.targets
+
+
+def _schedule(graph: ir.Graph, targets: list[Target], progress: Progress) -> dict[Target, Program]:
+    programs = {}
+    for target in targets:
+        with progress.stage(f"Scheduling kernels for {target.name}"):
+            programs[target] = lower_graph(graph, target)
+    return programs
+
+
+def _leave_a_margin(verdicts: dict[Target, Verdict]) -> bool:
+    """Inputs that verification never saw should be within the tolerance too."""
+    return bool(verdicts) and all(
+        verdict.relative_error <= verdict.reference.tolerance / 2 for verdict in verdicts.values()
+    )
 
 
 def _verify_builds(

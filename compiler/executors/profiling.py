@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -14,21 +14,17 @@ from compiler.executors.parts import Functions
 from compiler.kernels.builder import Kernel
 from compiler.kernels.cpu.measuring import multiply_adds, tick
 from compiler.lowering.nodes import name_of, shape_of
-from compiler.lowering.program import Step, blocks_of
+from compiler.lowering.program import Step, layers_of
 from compiler.shapes import known_shape
 from compiler.targets import Target
 
 
 class Profiling:
-    """A layer is the kernels that were made for one group of nodes."""
-
     def __init__(
         self, steps: Sequence[Step], target: Target, code: Bytecode, functions: Functions
     ) -> None:
         self._code = code
-        self._kernels: dict[tuple[ir.Node, ...], list[Kernel]] = {}
-        for kernel in _all_kernels(steps):
-            self._kernels.setdefault(kernel.nodes, []).append(kernel)
+        self._kernels = layers_of(steps)
         self._rows = {nodes: row for row, nodes in enumerate(self._kernels, start=1)}
         self._tick = functions.name_of(tick(target))
         functions.export(multiply_adds(target))
@@ -55,14 +51,6 @@ def count_operations(node: ir.Node) -> Dim:
     if node.op_type == "MatMul":
         return dims.product([2, *result, data[-1]])
     return dims.product([2, *(result if node.op_type == "Conv" else data), *weights[1:]])
-
-
-def _all_kernels(steps: Sequence[Step]) -> Iterator[Kernel]:
-    for step in steps:
-        if isinstance(step, Kernel):
-            yield step
-        for block in blocks_of(step):
-            yield from _all_kernels(block)
 
 
 def _describe(nodes: Sequence[ir.Node], kernels: Sequence[Kernel]) -> dict[str, object]:

@@ -22,6 +22,7 @@ from compiler.lowering.fusion import Group
 from compiler.lowering.nodes import constant_of, describe_node, dtype_of_value, shape_of
 from compiler.lowering.placement import Placement
 from compiler.lowering.program import Assign, Program, Read, Step
+from compiler.lowering.schedules import Schedule, scheduler_of
 from compiler.shapes import Requirement, sizes_of
 from compiler.targets import Target
 from compiler.views import View
@@ -31,7 +32,8 @@ class Lowering:
     def __init__(
         self, graph: ir.Graph, target: Target, lower_nodes: Callable[[Lowering, ir.Graph], None]
     ) -> None:
-        self.target = target
+        self._target = target
+        self._scheduler = scheduler_of(graph)
         self.program = Program()
         self.placement = Placement(graph, self)
         self.group = Group()
@@ -42,6 +44,16 @@ class Lowering:
         self._constant_views: dict[ir.Value, View] = {}
         # Values that are no more than sizes get memory only where a kernel reads them.
         self._sizes: dict[ir.Value, NDArray[Any]] = {}
+
+    @property
+    def schedule(self) -> Schedule:
+        nodes = self.group.nodes
+        return self._scheduler(nodes[0], self._target) if nodes else Schedule()
+
+    @property
+    def target(self) -> Target:
+        """As the current group's kernels are to see it."""
+        return self.schedule.applied_to(self._target)
 
     @property
     def node_label(self) -> str:

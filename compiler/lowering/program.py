@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -74,3 +75,19 @@ def blocks_of(step: Step) -> list[list[Step]]:
     if isinstance(step, Branch):
         return [step.then, step.otherwise]
     return [step.body] if isinstance(step, Repeat) else []
+
+
+def all_kernels(steps: Sequence[Step]) -> Iterator[Kernel]:
+    for step in steps:
+        if isinstance(step, Kernel):
+            yield step
+        for block in blocks_of(step):
+            yield from all_kernels(block)
+
+
+def layers_of(steps: Sequence[Step]) -> dict[tuple[ir.Node, ...], list[Kernel]]:
+    """A layer is the kernels that were made for one group of nodes."""
+    layers: dict[tuple[ir.Node, ...], list[Kernel]] = {}
+    for kernel in all_kernels(steps):
+        layers.setdefault(kernel.nodes, []).append(kernel)
+    return layers

@@ -18,6 +18,7 @@ from compiler.lowering.context import Lowering
 from compiler.lowering.nodes import UnsupportedFormError, attribute, operand
 from compiler.lowering.operators.images import as_planes, image_operands, slides_of
 from compiler.lowering.operators.registry import lowers
+from compiler.lowering.operators.winograd import try_winograd
 from compiler.views import View, collapse
 
 POINTWISE = (Slide(), Slide())
@@ -91,6 +92,9 @@ def _convolve(
                 partial(View.slice, axis=3, start=number, count=groups, step=filters)
             )
             lowering.launch(depthwise_convolution(lowering.target, source, taps, slides, part))
+        return
+
+    if groups == 1 and try_winograd(lowering, source, weights, slides, epilogue):
         return
 
     def by_group(view: View) -> View:

@@ -9,10 +9,23 @@ from pathlib import Path
 
 from benchmarks import ROOT, reports
 from benchmarks.catalogue import CATALOGUE, Absent, Entry
+from benchmarks.open_sizes import compile_for_one_size
+from benchmarks.pipeline import report_pipeline
+from benchmarks.scaling import compile_larger, report_scaling
+from benchmarks.speed_report import report_speed
 from benchmarks.subjects import Subject, compile_subject
 from sdk.text import printable
 
-PARTS = ("speed", "footprint", "accuracy", "symbolic", "memory", "tensorflow")
+PARTS = (
+    "speed",
+    "pipeline",
+    "scaling",
+    "footprint",
+    "accuracy",
+    "symbolic",
+    "memory",
+    "tensorflow",
+)
 
 
 def positive(text: str) -> int:
@@ -29,15 +42,27 @@ def parse_arguments() -> argparse.Namespace:
     add("models", nargs="*", type=Path, help="ONNX files, in place of the built-in models")
     add("--built-in", nargs="+", choices=CATALOGUE, default=CATALOGUE, help="default: all")
     add("--threads", nargs="+", type=positive, default=[1, 2], help="default: 1 2")
-    add("--rounds", type=positive, default=20, help="turns of five calls an engine (default: 20)")
+    add("--rounds", type=positive, default=20, help="turns that each engine takes (default: 20)")
     add("--sizes", type=positive, default=500, help="input sizes for `memory` (default: 500)")
     add("--only", nargs="+", choices=PARTS, default=PARTS)
+    add("--keep", type=Path, metavar="FOLDER", help="keep and reuse exports and packages here")
+    add("--compile-only", action="store_true", help="fill the --keep folder, and measure nothing")
+    add("--chart", type=Path, metavar="FILE.svg", help="draw the ratios of `speed`")
     corpus = os.environ.get("SIGHTPACK_CORPUS") or ROOT.parent / "shared" / "corpus"
     add("--corpus", type=Path, default=corpus, help="the folder with models/ and photos/")
     arguments = parser.parse_args()
     for model in arguments.models:
         if not model.is_file():
             parser.error(f"{printable(str(model))} is not a file")
+    if arguments.compile_only and not arguments.keep:
+        parser.error("--compile-only needs --keep FOLDER, or its packages would be thrown away")
+    if arguments.chart and (arguments.chart.is_dir() or not arguments.chart.parent.is_dir()):
+        parser.error("--chart must name a file in a folder that exists")
+    if arguments.keep:
+        try:
+            arguments.keep.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            parser.error(f"--keep must name a folder: {error}")
     return arguments
 
 
@@ -46,17 +71,17 @@ def own_entry(path: Path) -> Entry:
 
 
 def compile_subjects(arguments: argparse.Namespace, folder: Path) -> list[Subject]:
-    entries = [*map(own_entry, arguments.models)] or [CATALOGUE[key] for key in arguments.built_in]
+    own = {f"own-{index}": own_entry(path) for index, path in enumerate(arguments.models)}
     subjects = []
-    for index, entry in enumerate(entries):
+    for key, entry in (own or {key: CATALOGUE[key] for key in arguments.built_in}).items():
         if set(entry.parts).isdisjoint(arguments.only):
             continue
         try:
             source = entry.source(arguments.corpus, folder)
         except Absent as missing:
-            print(f"{entry.name} is left out: there is no {missing}; --corpus names the folder.")
+            print(f"{entry.name} is left out: {missing}.")
             continue
-        subjects.append(compile_subject(entry, source, folder / f"{index}.sight"))
+        subjects.append(compile_subject(entry, source, folder / f"{key}.sight"))
     return subjects
 
 
@@ -65,15 +90,25 @@ def main() -> None:
     threads, rounds = arguments.threads, arguments.rounds
     reports.report_machine()
     with tempfile.TemporaryDirectory(prefix="sightpack-benchmarks-") as folder:
-        subjects = compile_subjects(arguments, Path(folder))
+        subjects = compile_subjects(arguments, (arguments.keep or Path(folder)).resolve())
         if not subjects:
             raise SystemExit(f"None of these models is measured for {', '.join(arguments.only)}.")
 
         def chosen(part: str) -> list[Subject]:
             return [one for one in subjects if part in arguments.only and part in one.entry.parts]
 
+        if arguments.compile_only:
+            for subject in chosen("scaling"):
+                compile_larger(subject)
+            for subject in chosen("symbolic"):
+                compile_for_one_size(subject)
+            return
         if some := chosen("speed"):
-            reports.report_speed(some, threads, rounds)
+            report_speed(some, threads, rounds, arguments.chart)
+        if some := chosen("pipeline"):
+            report_pipeline(some, arguments.corpus, threads, rounds)
+        if some := chosen("scaling"):
+            report_scaling(some, threads, rounds)
         if some := chosen("footprint"):
             reports.report_footprint(some[0], max(threads), rounds, Path(folder))
         if some := chosen("accuracy"):

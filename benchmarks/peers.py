@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx
 import onnxruntime
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from benchmarks.subjects import Tensors
 
 Engine = Callable[[], Sequence[NDArray[Any]]]
+Made = TypeVar("Made")
 
 # Without this, weights stored as integers are dequantized again on every call.
 FOLD_QUANTIZED_WEIGHTS = {"session.disable_quant_qdq": "1"}
@@ -38,14 +40,15 @@ def onnxruntime_session(source: Path, threads: int, settings: Mapping[str, str])
 
 
 def onnxruntime_engines(source: Path, threads: int, inputs: Tensors) -> dict[str, Engine]:
-    def engine(settings: dict[str, str]) -> Engine:
-        session = onnxruntime_session(source, threads, settings)
-        return lambda: session.run(None, inputs)
+    sessions = onnxruntime_sessions(source, threads)
+    return {label: partial(session.run, None, inputs) for label, session in sessions.items()}
 
+
+def onnxruntime_sessions(source: Path, threads: int) -> dict[str, Any]:
     choices = [FOLD_QUANTIZED_WEIGHTS] if _has_quantized_weights(source) else []
     if threads > 1:
         choices += [{"session.dynamic_block_base": "4"}, {"session.intra_op.allow_spinning": "0"}]
-    return _each_combination(choices, engine)
+    return _each_combination(choices, partial(onnxruntime_session, source, threads))
 
 
 def openvino_engines(source: Path, threads: int, inputs: Tensors) -> dict[str, Engine]:
@@ -74,8 +77,8 @@ def _has_quantized_weights(source: Path) -> bool:
 
 
 def _each_combination(
-    choices: Sequence[dict[str, str]], engine: Callable[[dict[str, str]], Engine]
-) -> dict[str, Engine]:
+    choices: Sequence[dict[str, str]], engine: Callable[[dict[str, str]], Made]
+) -> dict[str, Made]:
     engines = {}
     for taken in itertools.product(*[({}, choice) for choice in choices]):
         settings = {key: value for choice in taken for key, value in choice.items()}

@@ -19,21 +19,12 @@ from benchmarks.open_sizes import (
     resident_megabytes,
 )
 from benchmarks.plain_pipeline import PlainYolov8Masks
-from benchmarks.speed import ONNX_RUNTIME, OPENVINO, OURS, measure_speed
+from benchmarks.speed import ONNX_RUNTIME, OPENVINO, OURS
 from benchmarks.subjects import Subject
+from benchmarks.tables import print_row, start_table
 from benchmarks.tensorflow_models import TENSORFLOW, compare_with_tensorflow
 
 _MEMORY_COLUMNS = 5
-
-
-def print_row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def start_table(title: str, *columns: str) -> None:
-    print(f"\n{title}\n")
-    print_row(*columns)
-    print_row(*["---"] * len(columns))
 
 
 def report_machine() -> None:
@@ -42,34 +33,6 @@ def report_machine() -> None:
         f"{processor[1] if processor else platform.machine()}, {os.cpu_count()} logical cores; "
         f"{ONNX_RUNTIME} {version('onnxruntime')}, {OPENVINO} {version('openvino')}"
     )
-
-
-def report_speed(subjects: Sequence[Subject], thread_counts: Sequence[int], rounds: int) -> None:
-    peers = (ONNX_RUNTIME, OPENVINO)
-    start_table(
-        "Median milliseconds a call. A ratio is our time over the peer's; errors are relative to "
-        f"{ONNX_RUNTIME}'s answer.",
-        *("Model", "Threads", OURS, *peers, *(f"Ratio to {peer}" for peer in peers)),
-        *("Our error", f"{OPENVINO}'s error", "Compile s", "Compile peak MB"),
-    )
-    notes = []
-    for subject in subjects:
-        for threads in thread_counts:
-            speed = measure_speed(subject, threads, rounds)
-            seconds, errors = speed.seconds, speed.errors
-            print_row(
-                subject.entry.name,
-                threads,
-                *(f"{1e3 * seconds[n]:.2f}" if n in seconds else "-" for n in (OURS, *peers)),
-                *(f"{seconds[OURS] / seconds[n]:.2f}" if n in seconds else "-" for n in peers),
-                *(f"{errors[n]:.1e}" if n in errors else "-" for n in (OURS, OPENVINO)),
-                f"{subject.compile_seconds:.1f}",
-                f"{subject.compile_megabytes:.0f}",
-            )
-            notes += [(subject.entry.name, threads, *speed.settings.values())]
-    start_table("The fastest settings found for the peers.", "Model", "Threads", *peers)
-    for note in notes:
-        print_row(*note)
 
 
 def report_footprint(subject: Subject, threads: int, rounds: int, folder: Path) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from benchmarks.matching import error_as_sets
 from benchmarks.peers import Engine, onnxruntime_engines, openvino_engines
@@ -12,6 +13,7 @@ from benchmarks.timing import median_seconds
 from sdk import load_model
 
 OURS, ONNX_RUNTIME, OPENVINO = "Sightpack", "ONNX Runtime", "OpenVINO"
+Call = TypeVar("Call", bound=Callable[[], object])
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class Speed:
     # The settings that each peer ran with, or why it did not run.
     settings: dict[str, str]
 
+    @property
+    def ratio_to_faster_peer(self) -> float:
+        return self.seconds[OURS] / min(time for name, time in self.seconds.items() if name != OURS)
+
 
 def measure_speed(subject: Subject, threads: int, rounds: int) -> Speed:
     with load_model(subject.package, threads=threads) as model:
@@ -29,10 +35,10 @@ def measure_speed(subject: Subject, threads: int, rounds: int) -> Speed:
         engines: dict[str, Engine] = {OURS: lambda: list(model.run(inputs).values())}
         settings = {}
         candidates = onnxruntime_engines(subject.source, threads, inputs)
-        settings[ONNX_RUNTIME], engines[ONNX_RUNTIME] = _fastest(candidates, rounds)
+        settings[ONNX_RUNTIME], engines[ONNX_RUNTIME] = fastest(candidates, rounds)
         try:
             candidates = openvino_engines(subject.source, threads, inputs)
-            settings[OPENVINO], engines[OPENVINO] = _fastest(candidates, rounds)
+            settings[OPENVINO], engines[OPENVINO] = fastest(candidates, rounds)
         except RuntimeError as error:
             settings[OPENVINO] = f"did not run: {' '.join(str(error).split())[-200:]}"
         candidates.clear()
@@ -42,8 +48,10 @@ def measure_speed(subject: Subject, threads: int, rounds: int) -> Speed:
         return Speed(median_seconds(engines, rounds), errors, settings)
 
 
-def _fastest(candidates: Mapping[str, Engine], rounds: int) -> tuple[str, Engine]:
+def fastest(candidates: Mapping[str, Call], rounds: int) -> tuple[str, Call]:
     """A heat of its own, whose lucky samples do not enter the final figures."""
-    seconds = median_seconds(candidates, max(1, rounds // 5))
+    if len(candidates) == 1:
+        return next(iter(candidates.items()))
+    seconds = median_seconds(candidates, -(-rounds // 4))
     best = min(seconds, key=seconds.__getitem__)
     return best, candidates[best]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import re
 import subprocess
@@ -29,7 +30,7 @@ import json, sys
 from compiler import compile_model
 from sdk import SightpackError
 try:
-    compile_model(*sys.argv[1:3], shapes=json.loads(sys.argv[3]))
+    compile_model(*sys.argv[1:3], **json.loads(sys.argv[3]))
 except SightpackError as error:
     sys.exit(str(error))
 """
@@ -49,11 +50,35 @@ class Subject:
 
 
 def compile_subject(
-    entry: Entry, source: Path, package: Path, shapes: Mapping[str, Sequence[int]] | None = None
+    entry: Entry,
+    source: Path,
+    package: Path,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    **options: Any,
 ) -> Subject:
-    """Compiles in a fresh process, so that the time has the imports and verification in it."""
-    print(f"Compiling {entry.name}{' for one size' if shapes else ''}", file=sys.stderr)
-    command = [sys.executable, "-c", COMPILE, source.resolve(), package, json.dumps(shapes)]
+    """Reuses the package if this code has made it from this file, with these options."""
+    arguments = json.dumps({"shapes": shapes, **options})
+    record, fingerprint = package.with_suffix(".json"), _fingerprint(source, arguments)
+    made = json.loads(record.read_text()) if record.is_file() and package.is_file() else {}
+    if fingerprint not in made:
+        sizes = f" for {json.dumps(shapes)}" if shapes else ""
+        print(f"Compiling {entry.name}{sizes}", file=sys.stderr)
+        record.unlink(missing_ok=True)
+        made = {fingerprint: _compile(entry, source, package, arguments)}
+        record.write_text(json.dumps(made))
+    return Subject(entry, source, package, *made[fingerprint])
+
+
+def _fingerprint(source: Path, arguments: str) -> str:
+    digest = hashlib.sha256(arguments.encode())
+    for file in (source, *sorted([*ROOT.glob("compiler/**/*.py"), *ROOT.glob("sdk/**/*.py")])):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def _compile(entry: Entry, source: Path, package: Path, arguments: str) -> tuple[float, float]:
+    """Returns seconds and peak MB. A fresh process has the imports and verification in them."""
+    command = [sys.executable, "-c", COMPILE, source.resolve(), package, arguments]
     start, peak = time.perf_counter(), 0.0
     with tempfile.TemporaryFile("w+") as log:
         with subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process:
@@ -63,7 +88,7 @@ def compile_subject(
         if process.returncode:
             log.seek(0)
             raise SystemExit(f"{entry.name} did not compile:\n{log.read()}")
-    return Subject(entry, source, package, time.perf_counter() - start, peak)
+    return time.perf_counter() - start, peak
 
 
 def _peak_megabytes(pid: int) -> float:

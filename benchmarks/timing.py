@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 
 CALLS_PER_TURN = 5
+# A turn ends early after this long. Waking threads and caches is lost in a call as long as this.
+TURN_SECONDS = 0.25
 
 
 def wait_until_idle(limit_seconds: float = 5.0) -> None:
@@ -28,9 +30,16 @@ def median_seconds(engines: Mapping[str, Callable[[], object]], rounds: int) -> 
         first = round_number % len(names)
         for name in names[first:] + names[:first]:
             wait_until_idle()
-            engines[name]()  # Wakes its threads and takes the caches back.
-            for _ in range(CALLS_PER_TURN):
-                start = time.perf_counter()
-                engines[name]()
-                samples[name].append(time.perf_counter() - start)
+            # The first call wakes the engine's threads and takes the caches back.
+            waking = _seconds(engines[name])
+            turn = [waking] if round_number and min(samples[name]) > TURN_SECONDS else []
+            while len(turn) < CALLS_PER_TURN and sum(turn) < TURN_SECONDS:
+                turn.append(_seconds(engines[name]))
+            samples[name] += turn
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start

@@ -1,11 +1,16 @@
 import sys
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-from benchmarks import timing
+from benchmarks import speed_report, timing
+from benchmarks.careful_pipeline import SCORE_THRESHOLD
+from benchmarks.catalogue import CATALOGUE, Entry
 from benchmarks.matching import error_as_sets
+from benchmarks.speed import ONNX_RUNTIME, OPENVINO, OURS, Speed
+from benchmarks.subjects import Subject, compile_subject
 from tests import ROOT
 from tests.project.commands import run
 
@@ -93,3 +98,67 @@ def test_the_command_compares_three_engines_on_a_given_model(small_classifier):
         assert max(our_error, openvino_error) <= 1e-4
     (held,) = [row for row in rows if row[0] == "held MB"]
     assert float(held[3]) == pytest.approx(float(held[1]) / float(held[2]), rel=0.05)
+
+
+def test_a_slow_engine_gets_one_call_a_turn_after_its_first(clock):
+    durations = iter([9.0, 1.0, 2.0, 3.0])
+    assert timing.median_seconds({"slow": lambda: clock.sleep(next(durations))}, 3) == {"slow": 2}
+
+
+def test_the_mean_and_the_chart_hold_each_ratio_to_the_faster_peer(monkeypatch, capsys, tmp_path):
+    times = {"outside": (3, 1, 1), "a & b": (1, 4, 8), "c": (3, 6, 3)}
+
+    def measured(subject, threads, rounds):
+        ours, *peers = times[subject.entry.name]
+        return Speed(dict(zip((OURS, ONNX_RUNTIME, OPENVINO), (ours / threads, *peers))), {}, {})
+
+    monkeypatch.setattr(speed_report, "measure_speed", measured)
+    entries = [Entry(name, None, (), in_mean=name != "outside") for name in times]
+    subjects = [Subject(entry, None, None, 0, 0) for entry in entries]
+    speed_report.report_speed(subjects, [1, 5], 1, tmp_path / "chart.svg")
+    rows = [line[2:].split(" | ") for line in capsys.readouterr().out.splitlines()[5:13]]
+    assert [row[0] for row in rows[::2]] == ["a & b", "c", "Geometric mean of 2", "outside"]
+    ratios = ["0.25", "0.05", "1.00", "0.20", "0.50", "0.10", "3.00", "0.60"]
+    assert [row[5] for row in rows] == ratios
+    texts = ElementTree.parse(tmp_path / "chart.svg").findall("{*}text[@font-size='10']")
+    assert [text.text for text in texts] == ratios[::2] + ratios[1::2]
+
+
+def test_a_kept_package_is_made_again_only_when_its_source_or_options_change(monkeypatch, tmp_path):
+    compiles = []
+
+    def compile_anew(entry, source, package, arguments):
+        package.touch()
+        compiles.append(arguments)
+        return len(compiles), 0
+
+    def number_of_build(contents, shapes=None):
+        (tmp_path / "m.onnx").write_bytes(contents)
+        files = tmp_path / "m.onnx", tmp_path / "m.sight"
+        return compile_subject(Entry("m", None, ()), *files, shapes).compile_seconds
+
+    monkeypatch.setattr("benchmarks.subjects._compile", compile_anew)
+    assert [number_of_build(contents) for contents in (b"a", b"a", b"b", b"b")] == [1, 1, 2, 2]
+    assert number_of_build(b"b", {"x": [8]}) == 3
+
+
+@pytest.mark.full
+def test_the_command_measures_whole_pipelines_and_scaling(corpus, tmp_path):
+    options = "--built-in yolox --only pipeline scaling --rounds 1 --threads 2".split()
+    command = [sys.executable, "-m", "benchmarks", *options, "--corpus", corpus, "--keep", tmp_path]
+    lines = run(*command, cwd=ROOT).splitlines()
+    whole, *scaled = (line.strip("| ").split(" | ") for line in lines if "| YOLOX" in line)
+    assert float(whole[4]) == pytest.approx(float(whole[2]) / float(whole[3]), abs=0.02)
+    assert [row[1] for row in scaled] == ["1x3x416x416", "8x3x416x416", "1x3x1312x1312"]
+    assert [row[5] for row in scaled] == ["1.00", "8.00", "9.95"]
+
+
+@pytest.mark.parametrize("key", ["yolox", "yolov8"])
+def test_the_careful_pipeline_finds_what_the_plain_one_does(corpus, key):
+    entry = CATALOGUE[key]
+    plain = entry.plain_pipeline(entry.source(corpus, None))
+    careful = entry.careful_pipeline(plain.session)
+    for photo in sorted((corpus / "photos" / "eval").iterdir())[:6]:
+        found, expected = careful(photo.read_bytes()), plain(photo)
+        for ours, theirs in zip(found, expected):
+            np.testing.assert_allclose(ours, theirs[expected[1] > SCORE_THRESHOLD], atol=0.01)

@@ -1,0 +1,68 @@
+"""From JPEG bytes to results: `predict` beside a careful pipeline at its fastest settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import cv2
+
+from benchmarks import careful_pipeline
+from benchmarks.peers import onnxruntime_sessions
+from benchmarks.speed import ONNX_RUNTIME, OURS, fastest
+from benchmarks.subjects import Subject
+from benchmarks.tables import print_row, start_table
+from benchmarks.timing import median_seconds
+from sdk import Model, load_model
+
+PEER = f"{ONNX_RUNTIME} and OpenCV"
+# Goes through all the photos, and returns the number of objects found.
+Pass = Callable[[], int]
+
+
+def report_pipeline(
+    subjects: Sequence[Subject], corpus: Path, thread_counts: Sequence[int], rounds: int
+) -> None:
+    photos = [path.read_bytes() for path in sorted((corpus / "photos" / "eval").glob("*.jpg"))]
+    if not photos:
+        raise SystemExit(f"There are no photos in {corpus}/photos/eval; --corpus names the folder.")
+    start_table(
+        f"Median milliseconds a photo, from JPEG bytes to boxes, over {len(photos)} photos.",
+        *("Model", "Threads", OURS, PEER, "Ratio", "Objects found", "The peer's settings"),
+    )
+    for subject in subjects:
+        for threads in thread_counts:
+            settings, peer = fastest(_peer_passes(subject, threads, photos), rounds)
+            with load_model(subject.package, threads=threads) as model:
+                passes: dict[str, Pass] = {OURS: partial(_predict_all, model, photos), PEER: peer}
+                found = " and ".join(str(run()) for run in passes.values())
+                seconds = median_seconds(passes, rounds)
+            times = (f"{1e3 * each / len(photos):.2f}" for each in seconds.values())
+            ratio = f"{seconds[OURS] / seconds[PEER]:.2f}"
+            print_row(subject.entry.name, threads, *times, ratio, found, settings)
+
+
+def _predict_all(model: Model, photos: Sequence[bytes]) -> int:
+    predict = partial(
+        model.predict,
+        score_threshold=careful_pipeline.SCORE_THRESHOLD,
+        iou_threshold=careful_pipeline.IOU_THRESHOLD,
+        max_detections=careful_pipeline.MAX_DETECTIONS,
+    )
+    return sum(len(predict(photo).scores) for photo in photos)
+
+
+def _peer_passes(subject: Subject, threads: int, photos: Sequence[bytes]) -> dict[str, Pass]:
+    def detect_all(detect: careful_pipeline.CarefulDetector, opencv_threads: int) -> int:
+        if cv2.getNumThreads() != opencv_threads:
+            cv2.setNumThreads(opencv_threads)
+        return sum(len(detect(photo)[1]) for photo in photos)
+
+    detector = subject.entry.careful_pipeline
+    assert detector is not None
+    return {
+        f"{label}; OpenCV threads {count}": partial(detect_all, detector(session), count)
+        for label, session in onnxruntime_sessions(subject.source, threads).items()
+        for count in {1, threads}
+    }

@@ -19,6 +19,8 @@ from compiler.views import View
 _MOST_NOISE = 7.2
 _MOST_OUTPUTS = 6
 _MOST_STRIDE = 2
+# Transformed weights may be this many times as large, or this large.
+_MOST_GROWTH, _SMALL_BYTES = 4, 4 << 20
 
 # Costs are counted in vector multiply-adds.
 _INPUT_COST, _OUTPUT_COST = 3.5, 3.0
@@ -73,10 +75,13 @@ def winograd_plans(
     dense = source.strides[-1] == 1 and source.dtype == "float32"
     if not dense or min(source.shape[-1], output.shape[-1]) < lanes:
         return []
+    tap_bytes = source.shape[-1] * output.shape[-1] * source.itemsize
+    most = max(_MOST_GROWTH * slides[0].taps * slides[1].taps, _SMALL_BYTES // tap_bytes)
     return [
         _plan(target, source.shape[-1], output, (rows, columns))
         for rows, columns in itertools.product(*map(_tilings, slides))
         if rows.outputs * columns.outputs > 1
+        and rows.algorithm.products * columns.algorithm.products <= most
         and rows.algorithm.noise * columns.algorithm.noise <= _MOST_NOISE
     ]
 

@@ -31,6 +31,8 @@ def compile_model(
     signature: str | None = None,
     trust_code: bool = False,
     verbose: bool = False,
+    tune: float | None = None,
+    tuning: str | os.PathLike[str] | None = None,
     progress: Callable[[str], None] | None = print_progress,
 ) -> Path:
     """Compile a model into a package at ``output``.
@@ -56,6 +58,8 @@ def compile_model(
         signature,
         trust_code,
         verbose,
+        tune,
+        tuning,
     )
     report = Progress(progress)
     report.announce("Loading the compiler")

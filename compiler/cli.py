@@ -51,6 +51,8 @@ def add_compile_command(commands: Any) -> None:
     add("--precision", default="fp32", metavar="|".join(PRECISIONS))
     add("--images", metavar="DIR", help="pictures to verify on")
     add("--inputs", metavar="FILE.npz", help="tensors to verify on, by input name")
+    add("--tune", type=float, metavar="SECONDS", help="measure other schedules on this machine")
+    add("--tuning", metavar="FILE", help="measurements to use; --tune adds to them")
     add("--no-verify", action="store_true", help="skip the comparison with the source framework")
     add_source_arguments(parser)
     add("--quiet", action="store_true", help="print errors only")
@@ -80,6 +82,8 @@ def _compile(arguments: argparse.Namespace) -> int:
             precision=arguments.precision,
             images=arguments.images,
             inputs=arguments.inputs,
+            tune=arguments.tune,
+            tuning=arguments.tuning,
             verify=not arguments.no_verify,
             progress=None if arguments.quiet else print_progress,
             **source_settings(arguments),

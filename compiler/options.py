@@ -11,6 +11,7 @@ from typing import Any
 
 from compiler.errors import CompileError
 from compiler.targets import Target, resolve_targets
+from compiler.tuning.request import Tuning
 from sdk.folders import pictures_in
 from sdk.package import MANIFEST
 from sdk.text import printable
@@ -35,6 +36,7 @@ class Options:
     signature: str | None
     trust_code: bool
     verbose: bool
+    tuning: Tuning | None
 
     @staticmethod
     def checked(
@@ -53,6 +55,8 @@ class Options:
         signature: Any = None,
         trust_code: Any = False,
         verbose: bool = False,
+        tune: Any = None,
+        tuning: Any = None,
     ) -> Options:
         _check_choice("executor", executor, EXECUTORS)
         _check_choice("precision", precision, PRECISIONS)
@@ -66,10 +70,11 @@ class Options:
         # A string such as "no" must not count as consent.
         if not isinstance(trust_code, bool):
             raise CompileError(f"trust_code must be True or False, not {trust_code!r}.")
+        package, targets = _writable(output, source), resolve_targets(target)
         return Options(
             source=source,
-            output=_writable(output, source),
-            targets=resolve_targets(target),
+            output=package,
+            targets=targets,
             recipe=os.fspath(recipe) if isinstance(recipe, os.PathLike) else recipe,
             labels=labels,
             shapes=shapes,
@@ -81,6 +86,7 @@ class Options:
             signature=signature,
             trust_code=trust_code,
             verbose=bool(verbose),
+            tuning=Tuning.checked(tune, tuning, package, targets),
         )
 
 

@@ -20,6 +20,7 @@ from compiler.passes import simplify
 from compiler.progress import Progress
 from compiler.recipes import choose_recipe
 from compiler.targets import Target, host_target
+from compiler.tuning.search import tune
 from compiler.verification import Verdict, verify
 from compiler.verification.given_inputs import read_given_inputs
 from sdk.executor import Tensors
@@ -65,6 +66,11 @@ def run_pipeline(options: Options, progress: Progress) -> None:
             source.run_reference,
             progress.say,
         )
+
+    if options.tuning:
+        programs.clear()
+        tune(options.tuning, source, options.targets, executor, recipe, given, progress)
+        programs = _schedule(graph, targets, progress)
 
     def generate() -> dict[Target, Build]:
         builds = {}

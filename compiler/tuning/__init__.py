@@ -1,0 +1,1 @@
+"""``--tune``: measuring schedules other than the kernels' own choice."""

@@ -22,6 +22,7 @@ from compiler.passes.make_explicit import make_explicit
 from compiler.passes.merge_duplicates import merge_duplicates
 from compiler.passes.merge_groups import merge_groups
 from compiler.passes.merge_views import merge_views
+from compiler.passes.mix_before_averaging import mix_before_averaging
 from compiler.passes.mix_before_enlarging import mix_before_enlarging
 from compiler.passes.operators import CORE
 from compiler.passes.remove_dead_nodes import remove_dead_nodes
@@ -55,6 +56,7 @@ PASSES: list[Callable[[ir.Model], None]] = [
     merge_groups,
     fold_scales,
     fold_focus,
+    mix_before_averaging,
     mix_before_enlarging,
     merge_duplicates,
 ]

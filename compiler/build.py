@@ -12,7 +12,7 @@ from compiler.codegen import build_library
 from compiler.executors.graph import graph_executable
 from compiler.executors.parts import Executable
 from compiler.executors.vm import vm_executable
-from compiler.kernels.cpu.prepare import prepare
+from compiler.kernels.cpu.prepare import prepare, widest_pixel
 from compiler.lowering.nodes import dtype_of_value, shape_of
 from compiler.lowering.program import Program
 from compiler.targets import Target
@@ -61,7 +61,7 @@ def build(
     exported = []
     if recipe is not None:
         (picture,) = (spec for spec in inputs if spec.name == recipe.preprocess.input)
-        exported.append(prepare(target, recipe.preprocess, picture.dtype))
+        exported += [prepare(target, recipe.preprocess, picture.dtype), widest_pixel(target)]
     write = graph_executable if executor == "graph" else vm_executable
     executable = write(program, target, exported)
     code = build_library(executable, target)

@@ -37,6 +37,13 @@ def thread_count(threads: object) -> int:
     return count
 
 
+def _widest_pixel(library: Any) -> int:
+    """Return the most bytes a pixel that the library's ``prepare`` takes."""
+    if not library.implements_function("widest_pixel", query_imports=True):
+        return 3
+    return int(library.get_function("widest_pixel", query_imports=True)(1))
+
+
 class Executor:
     """Runs compiled code. Calls from several threads take turns."""
 
@@ -61,6 +68,7 @@ class Executor:
             outputs,
             self.threads,
         )
+        self.takes_rgbx = _widest_pixel(variant.library) == 4
         self._worker = Worker(partial(SESSIONS[kind], variant))
 
     def __enter__(self) -> Executor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 from collections.abc import Iterable
@@ -57,18 +58,21 @@ def load_pixels(source: ImageSource) -> Pixels:
     return as_pixels(load_picture(source))
 
 
-def load_picture(source: ImageSource) -> Pixels | Image:
-    """Return a picture upright and in RGB, as an array if it was one and else as a PIL image."""
+def load_picture(source: ImageSource, rgbx: bool = False) -> Pixels | Image:
+    """Return a picture upright and in RGB, as an array if it was one and else as a PIL image.
+
+    With ``rgbx``, a JPEG may come as an array of four bytes a pixel, which saves three copies.
+    """
     if isinstance(source, np.ndarray):
         return _from_array(source)
     if isinstance(source, (str, os.PathLike)):
-        return _from_path(source)
+        return _from_path(source, rgbx)
     if isinstance(source, (bytes, bytearray, memoryview)):
-        return _decode(io.BytesIO(bytes(source)), "the given bytes")
+        return _decode(io.BytesIO(bytes(source)), "the given bytes", rgbx)
     if isinstance(source, pillow().Image):
         return _upright_rgb(source, "the PIL image")
     if hasattr(source, "read"):
-        return _from_file_object(source)
+        return _from_file_object(source, rgbx)
     raise InputError(
         "An image must be a path, bytes, a binary file, a PIL image or an RGB uint8 array; "
         f"got {type(source).__name__}."
@@ -105,7 +109,7 @@ def _from_array(array: NDArray[Any]) -> Pixels:
     return np.ascontiguousarray(array.repeat(3, axis=2) if array.shape[2] == 1 else array[:, :, :3])
 
 
-def _from_path(path: str | os.PathLike[str]) -> Image:
+def _from_path(path: str | os.PathLike[str], rgbx: bool) -> Pixels | Image:
     name = printable(os.fsdecode(path))
     try:
         file = Path(path).open("rb")  # noqa: SIM115
@@ -114,10 +118,10 @@ def _from_path(path: str | os.PathLike[str]) -> Image:
         reason = getattr(error, "strerror", error)
         raise InputError(f"Cannot open the image {name}: {reason}.{hint}") from error
     with file:
-        return _decode(file if file.seekable() else io.BytesIO(file.read()), name)
+        return _decode(file if file.seekable() else io.BytesIO(file.read()), name, rgbx)
 
 
-def _from_file_object(file: Any) -> Image:
+def _from_file_object(file: Any, rgbx: bool) -> Pixels | Image:
     try:
         # From the start, as Pillow does: a buffer that was just written to stands at its end.
         if hasattr(file, "seekable") and file.seekable():
@@ -127,10 +131,10 @@ def _from_file_object(file: Any) -> Image:
         raise InputError(
             f"Cannot read the image file: {error}. It must be open in binary mode ('rb')."
         ) from error
-    return _decode(io.BytesIO(data), "the given file")
+    return _decode(io.BytesIO(data), "the given file", rgbx)
 
 
-def _decode(file: IO[bytes], name: str) -> Image:
+def _decode(file: IO[bytes], name: str, rgbx: bool) -> Pixels | Image:
     # Not Image.open: it warns from 89 megapixels and refuses from 179, by a process-wide setting.
     try:
         head = file.read(16)
@@ -146,7 +150,25 @@ def _decode(file: IO[bytes], name: str) -> Image:
         else:
             reason = "it is empty"
         raise InputError(f"Cannot decode {name}: {reason}.")
+    if rgbx and image.format in ("JPEG", "MPO") and image.mode == "RGB" and _turn(image) is None:
+        _check_size(image.height, image.width, name)
+        # After any failure, the ordinary way decodes the picture or says what is wrong with it.
+        with contextlib.suppress(Exception):
+            return _jpeg_as_rgbx(image, file)
     return _upright_rgb(image, name)
+
+
+def _jpeg_as_rgbx(image: Any, file: IO[bytes]) -> Pixels:
+    """Have Pillow's decoder write straight into an array."""
+    ((decoder, _, start, arguments),) = image.tile
+    pixels = np.empty((image.height, image.width, 4), np.uint8)
+    pixels[-1, -1, 3] = 0
+    file.seek(start)
+    target = pillow().frombuffer("RGBX", image.size, pixels, "raw", "RGBX", 0, 1)
+    target.frombytes(file.read(), decoder, arguments)
+    if not pixels[-1, -1, 3]:
+        raise ValueError("this Pillow decoded into a copy")
+    return pixels
 
 
 def _openers(head: bytes) -> Iterable[Any]:

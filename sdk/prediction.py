@@ -64,7 +64,7 @@ class Predictor:
         batch: list[StagedPicture] = []
         for index, image in enumerate(images):
             try:
-                picture = stage(self._preprocess, self._spec, image)
+                picture = stage(self._preprocess, self._spec, image, self._executor.takes_rgbx)
             except InputError as error:
                 if len(images) == 1:
                     raise

@@ -37,9 +37,14 @@ class StagedPicture(NamedTuple):
     preprocess: Preprocess
 
 
-def stage(preprocess: Preprocess, spec: TensorSpec, source: ImageSource) -> StagedPicture:
-    """Decode and place a picture; resize it too if the recipe wants one of Pillow's filters."""
-    picture = load_picture(source)
+def stage(
+    preprocess: Preprocess, spec: TensorSpec, source: ImageSource, rgbx: bool = False
+) -> StagedPicture:
+    """Decode and place a picture; resize it too if the recipe wants one of Pillow's filters.
+
+    With ``rgbx``, pixels may have a fourth byte that means nothing.
+    """
+    picture = load_picture(source, rgbx and preprocess.interpolation == "linear")
     size = picture.shape[:2] if isinstance(picture, np.ndarray) else picture.size[::-1]
     preprocess, placement = fit(preprocess, spec, *size)
     if preprocess.interpolation == "linear" or placement[:2] == placement[2:4]:

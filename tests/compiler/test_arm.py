@@ -77,6 +77,12 @@ def test_a_cross_compiled_detector_passes_check_and_finds_its_objects(board, tmp
     assert result["labels"] == labels
     np.testing.assert_allclose(result["boxes"], boxes, atol=1e-3)
 
+    # A JPEG reaches the package with four bytes a pixel.
+    Image.fromarray(picture).save(jpeg := tmp_path / "squares.jpg", quality=100, subsampling=0)
+    (result,) = json.loads(board.python("-m", "sdk", "run", package, jpeg, "--json"))
+    assert sorted(result["labels"]) == sorted(labels)
+    np.testing.assert_allclose(sorted(result["boxes"]), sorted(np.array(boxes).tolist()), atol=1)
+
 
 @pytest.mark.full
 @pytest.mark.parametrize("kind", CASES)

@@ -43,6 +43,33 @@ def test_common_formats_decode_as_in_pillow(kind):
     np.testing.assert_array_equal(load_pixels(data), Image.open(io.BytesIO(data)).convert("RGB"))
 
 
+@pytest.mark.parametrize("options", [{}, {"subsampling": 0}, {"progressive": True}])
+def test_a_jpeg_decodes_to_the_same_pixels_of_four_bytes(options):
+    data = encoded(Image.fromarray(noise(37, 51)), "JPEG", **options)
+    pixels = load_picture(data, rgbx=True)
+    assert pixels.shape == (37, 51, 4)
+    np.testing.assert_array_equal(pixels[:, :, :3], Image.open(io.BytesIO(data)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_turned_grey_cut_and_damaged_jpegs_fare_alike_with_pixels_of_four_bytes():
+    def outcome(data, rgbx):
+        try:
+            return np.asarray(load_picture(data, rgbx))[:, :, :3]
+        except InputError as error:
+            return str(error)
+
+    picture, exif = Image.fromarray(noise(20, 30)), Image.Exif()
+    exif[0x0112] = 6
+    whole = encoded(picture, "JPEG")
+    files = [encoded(picture.convert(mode), "JPEG", exif=exif) for mode in ("RGB", "L")]
+    files += [encoded(picture.convert(mode), "JPEG") for mode in ("L", "CMYK")]
+    for at in range(1, len(whole), 7):
+        files += [whole[:at], whole[:at] + b"\xff" + whole[at + 1 :]]
+    for data in files:
+        np.testing.assert_equal(outcome(data, rgbx=True), outcome(data, rgbx=False))
+
+
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
 def test_exif_orientation_is_applied_as_in_opencv(orientation, kind):

@@ -1,6 +1,10 @@
 """Packages of every format version must keep opening. Never rebuild one to make this pass."""
 
+import io
+
+import numpy as np
 import pytest
+from PIL import Image
 
 from sdk import load_model
 from sdk.cli import main
@@ -20,4 +24,6 @@ def test_a_stored_package_opens_passes_its_check_and_predicts(version):
     picture, labels, boxes = squares()
     with load_model(path) as model:
         result = model.predict(picture)
+        Image.fromarray(picture).save(jpeg := io.BytesIO(), "JPEG")
+        assert model.predict(jpeg).to_dict() == model.predict(np.array(Image.open(jpeg))).to_dict()
     assert (result.labels, result.boxes.tolist()) == (labels, boxes)

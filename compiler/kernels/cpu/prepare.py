@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from tvm import tirx
 
@@ -16,39 +18,53 @@ from compiler.kernels.expressions import (
     clamp,
     constant,
     highest,
+    lanes_of,
+    like,
     lowest,
     minimum,
+    select,
     splat,
 )
-from compiler.kernels.memory import Tensor
 from compiler.targets import Target
 from sdk.recipe import Preprocess
 
 _RGB = 3
+# One load of this many bytes fetches a pixel and the one to its right.
+_PAIR_BYTES = 8
 # The columns whose source positions a thread keeps on its stack at a time.
 _STRIP = 1024
 # ITU-R BT.601, as Pillow and OpenCV turn colour to grey.
 _LUMA = (0.299, 0.587, 0.114)
 
 
+def widest_pixel(target: Target) -> Kernel:
+    """Tells the SDK that ``prepare`` also takes pixels of four bytes, as Pillow decodes them."""
+    return KernelBuilder("widest_pixel", target).finish(constant(4, "int64"))
+
+
 def prepare(target: Target, recipe: Preprocess, dtype: str) -> Kernel:
-    """Takes RGB pixels, a placement, the canvas's height and width, and the output."""
+    """Takes RGB or RGBX pixels, a placement, the canvas's height and width, and the output.
+
+    The neighbours of a row's samples are first copied side by side, so that all arithmetic is on
+    whole vectors of one channel.
+    """
     kernel = KernelBuilder("prepare", target)
     pixels = kernel.memory_parameter("uint8")
     height, width, new_height, new_width, top, left = (kernel.scalar_parameter() for _ in range(6))
     canvas_height, canvas_width = kernel.scalar_parameter(), kernel.scalar_parameter()
-    channels = len(recipe.channels)
-    planar = (canvas_width, 1, canvas_height * canvas_width)
-    strides = planar if recipe.layout == "NCHW" else (canvas_width * channels, channels, 1)
-    output = Tensor(kernel.memory_parameter(dtype), 0, (), strides)
-    padding = constant(recipe.pad_value, "float32", _RGB)
+    output = kernel.memory_parameter(dtype)
+    length = pixels.buffer.shape[0]
+    pixel_bytes = kernel.let(select(length < 4 * height * width, _RGB, constant(4, "int64")))
 
-    def store(y: Index, x: Index, colour: Expr) -> None:
-        output.store([y, x, 0], _normalise(kernel, recipe, kernel.let(colour), dtype))
-
-    def pad(y: Index, start: Index, end: Index) -> None:
-        with kernel.loop(end - start, start) as x:
-            store(y, x, padding)
+    def store(position: Index, colour: list[Expr]) -> None:
+        values = _normalise(kernel, recipe, colour, dtype)
+        if recipe.layout == "NHWC" and len(values) > 1:
+            lanes = lanes_of(values[0])
+            order = [channel * lanes + x for x in range(lanes) for channel in range(_RGB)]
+            output.store(position * _RGB, tirx.Shuffle(values, order))
+        else:
+            for channel, value in enumerate(values):
+                output.store(position + channel * canvas_height * canvas_width, value)
 
     with (
         kernel.share(canvas_height, recipe.height * recipe.width * _RGB) as (first_row, rows),
@@ -57,60 +73,100 @@ def prepare(target: Target, recipe: Preprocess, dtype: str) -> Kernel:
         start = kernel.let(strip * _STRIP)
         end = kernel.let(minimum(start + _STRIP, canvas_width))
         first = kernel.let(clamp(left, start, end))
-        stop = kernel.let(clamp(left + new_width, first, end))
-        columns = kernel.scratch("int64", 2 * _STRIP)
-        fractions = kernel.scratch("float32", _STRIP)
-        with kernel.loop(stop - first) as i:
-            before, after, fraction = _neighbours(kernel, first + i - left, width, new_width)
-            columns.store(2 * i, before * _RGB)
-            columns.store(2 * i + 1, after * _RGB)
+        covered = kernel.let(clamp(left + new_width, first, end) - first)
+        columns, fractions = kernel.scratch("int64", _STRIP), kernel.scratch("float32", _STRIP)
+        pairs = kernel.scratch("int64", 2 * _STRIP)
+        with kernel.loop(covered) as i:
+            before, fraction = _neighbour(kernel, first + i - left, width, new_width)
+            columns.store(i, before * pixel_bytes)
             fractions.store(i, fraction)
-
-        def sample(y: Index) -> None:
-            above, below, down = _neighbours(kernel, y - top, height, new_height)
-            pad(y, start, first)
-            with kernel.loop(stop - first) as i:
-                lines = []
-                for row in (above, below):
-                    a, b = (
-                        kernel.let(cast(pixels.load(row * width * _RGB + at, _RGB), "float32"))
-                        for at in (columns.load(2 * i), columns.load(2 * i + 1))
-                    )
-                    lines.append(kernel.let((b - a) * splat(fractions.load(i), _RGB) + a))
-                mixed = (lines[1] - lines[0]) * splat(down, _RGB) + lines[0]
-                # Rounded, because models were trained on resized pictures of whole bytes.
-                store(y, first + i, tirx.floor(mixed + 0.5))
-            pad(y, stop, end)
 
         with kernel.loop(rows, first_row) as y:
             inside = all_of(y >= top, y < top + new_height)
-            kernel.branch(inside, lambda: sample(y), lambda: pad(y, start, end))
+            count = kernel.let(select(inside, covered, 0))
+            above, down = _neighbour(kernel, y - top, height, new_height)
+            lines = [
+                kernel.let(minimum(above + n, height - 1) * width * pixel_bytes) for n in (0, 1)
+            ]
+
+            def copy_pairs(load: Callable[[Index], Expr]) -> None:
+                with kernel.loop(count) as i:
+                    column = kernel.let(columns.load(i))
+                    for number, line in enumerate(lines):
+                        pairs.store(number * _STRIP + i, load(line + column))
+
+            def load_within(at: Index) -> Expr:
+                pair = kernel.register(0)
+                with kernel.loop(minimum(length - at, _PAIR_BYTES)) as byte:
+                    pair.set(pair.get() | cast(pixels.load(at + byte), "int64") << 8 * byte)
+                return pair.get()
+
+            def sample(i: Index, lanes: int) -> None:
+                across = kernel.let(fractions.load(i, lanes))
+                mixed = []
+                for number in (0, 1):
+                    pair = kernel.let(pairs.load(number * _STRIP + i, lanes))
+                    sides = pair, pair >> splat(8 * pixel_bytes, lanes)
+                    mixed.append(_mix(kernel, *(_channels(kernel, side) for side in sides), across))
+                colour = _mix(kernel, mixed[0], mixed[1], splat(down, lanes))
+                # Rounded, because models were trained on resized pictures of whole bytes.
+                store(y * canvas_width + first + i, [tirx.floor(value + 0.5) for value in colour])
+
+            def pad(x: Index, lanes: int) -> None:
+                store(y * canvas_width + x, [constant(recipe.pad_value, "float32", lanes)] * _RGB)
+
+            kernel.branch(
+                lines[1] + width * pixel_bytes + _PAIR_BYTES <= length,
+                lambda: copy_pairs(
+                    lambda at: tirx.reinterpret("int64", pixels.load(at, _PAIR_BYTES))
+                ),
+                lambda: copy_pairs(load_within),
+            )
+            kernel.for_vectors(count, count, kernel.lanes("float32"), sample)
+            with kernel.loop(2) as side:
+                x = kernel.let(select(side < 1, start, first + count))
+                margin = kernel.let(select(side < 1, first, end) - x)
+                kernel.for_vectors(
+                    margin, margin, kernel.lanes("float32"), lambda i, lanes: pad(x + i, lanes)
+                )
     return kernel.finish()
 
 
-def _neighbours(
+def _neighbour(
     kernel: KernelBuilder, position: Index, size: Index, resized: Index
-) -> tuple[Index, Index, Expr]:
-    """The two source positions around a resized one, and the weight of the second."""
+) -> tuple[Index, Expr]:
+    """The source position before a resized one, and the weight of the next: 0 if there is none."""
     scale = cast(size, "float64") / cast(resized, "float64")
     at = kernel.let(at_least(kernel.let((cast(position, "float64") + 0.5) * scale - 0.5), 0.0))
-    before = kernel.let(minimum(cast(at, "int64"), size - 1))
-    fraction = kernel.let(cast(at - cast(before, "float64"), "float32"))
-    return before, kernel.let(minimum(before + 1, size - 1)), fraction
+    at = kernel.let(at_most(at, cast(size - 1, "float64")))
+    before = kernel.let(cast(at, "int64"))
+    return before, kernel.let(cast(at - cast(before, "float64"), "float32"))
 
 
-def _normalise(kernel: KernelBuilder, recipe: Preprocess, colour: Expr, dtype: str) -> Expr:
-    def vector(values: tuple[float, ...]) -> Expr:
-        parts = [constant(float(value), "float32") for value in values]
-        return parts[0] if len(parts) == 1 else tirx.Shuffle(parts, list(range(len(parts))))
+def _channels(kernel: KernelBuilder, packed: Expr) -> list[Expr]:
+    """Red, green and blue, from the three lowest bytes."""
+    word = kernel.let(cast(packed, "int32"))
+    parts = ((word >> like(8 * byte, word)) & like(255, word) for byte in range(_RGB))
+    return [kernel.let(cast(part, "float32")) for part in parts]
 
+
+def _mix(kernel: KernelBuilder, one: list[Expr], other: list[Expr], weight: Expr) -> list[Expr]:
+    return [kernel.let((b - a) * weight + a) for a, b in zip(one, other, strict=True)]
+
+
+def _normalise(
+    kernel: KernelBuilder, recipe: Preprocess, colour: list[Expr], dtype: str
+) -> list[Expr]:
     if recipe.channels == "L":
-        red, green, blue = (tirx.Shuffle([colour], [i]) * _LUMA[i] for i in range(_RGB))
-        colour = tirx.floor(red + green + blue + 0.5)
+        red, green, blue = (value * weight for value, weight in zip(colour, _LUMA, strict=True))
+        colour = [tirx.floor(red + green + blue + 0.5)]
     elif recipe.channels == "BGR":
-        colour = tirx.Shuffle([colour], [2, 1, 0])
-    value = kernel.let((colour - vector(recipe.mean)) / vector(recipe.std))
-    if np.dtype(dtype).kind != "f":
-        rounded = kernel.let(at_least(kernel.let(tirx.floor(value + 0.5)), float(lowest(dtype))))
-        value = at_most(rounded, float(highest(dtype)))
-    return cast(value, dtype)
+        colour = colour[::-1]
+    values = []
+    for level, mean, std in zip(colour, recipe.mean, recipe.std, strict=True):
+        value = kernel.let((level - like(float(mean), level)) / like(float(std), level))
+        if np.dtype(dtype).kind != "f":
+            value = kernel.let(at_least(kernel.let(tirx.floor(value + 0.5)), float(lowest(dtype))))
+            value = at_most(value, float(highest(dtype)))
+        values.append(cast(value, dtype))
+    return values

@@ -1,5 +1,8 @@
 """The compiled preprocessing against OpenCV. Verification hands its results to ONNX Runtime."""
 
+import ctypes
+import mmap
+
 import cv2
 import numpy as np
 import onnxruntime
@@ -8,6 +11,10 @@ from onnx import TensorProto
 from PIL import Image
 
 from compiler import compile_model
+from sdk import load_model
+from sdk.feeding import prepare_pictures
+from sdk.preprocess import stage
+from tests.compiler.operators.running import require_target
 from tests.compiler.recipes.models import boxes, table, transposed
 from tests.support.graphs import Graph
 
@@ -15,9 +22,9 @@ HEIGHT, WIDTH = 64, 96
 SIZES = [(64, 96), (128, 192), (1, 1), (3, 2), (37, 301), (250, 41), (63, 97), (480, 640), (2, 900)]
 
 
-def detector(recipe, shape, dtype):
+def detector(recipe, shape, dtype, canvas=(HEIGHT, WIDTH)):
     """Its answer is a fixed, plausible one."""
-    cells = boxes((HEIGHT, WIDTH), units="offsets" if recipe == "yolox" else "pixels")
+    cells = boxes(canvas, units="offsets" if recipe == "yolox" else "pixels")
     answer = table(cells, 4) if recipe == "yolox" else transposed(table(cells, 3))
     g = Graph()
     x = g.Cast(g.input(*shape, dtype=dtype, name="images"), to=TensorProto.FLOAT)
@@ -79,3 +86,36 @@ def test_every_pixel_is_within_one_level_of_opencvs(
         # OpenCV interpolates in fixed point, which rounds some pixels the other way.
         assert np.abs(difference).max() <= 1, picture.shape
         assert abs(difference.mean()) < 0.2, picture.shape
+
+
+def before_an_unreadable_page(array):
+    """Reading past the end of this copy is a segmentation fault."""
+    room = -(-array.size // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE), np.uint8)
+    guard = ctypes.c_void_p(pages.ctypes.data + room)
+    assert ctypes.CDLL(None).mprotect(guard, mmap.PAGESIZE, 0) == 0
+    copy = pages[room - array.size : room].reshape(array.shape)
+    copy[:] = array
+    return copy
+
+
+@pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4"])
+def test_pixels_of_three_and_four_bytes_are_resized_as_in_opencv(tmp_path, target):
+    require_target(target)
+    canvas = 32, 1056  # Two strips wide.
+    model = detector("yolov8", (1, *canvas, 3), np.float32, canvas)
+    package = compile_model(model, tmp_path / "m.sight", target, "yolov8", progress=None)
+    rng = np.random.default_rng(1)
+    with load_model(package, threads=2) as loaded:
+        executor, how = loaded._executor, loaded._recipe().preprocess
+        assert executor.takes_rgbx
+        for size in [*SIZES, (9, 1), (32, 1045), (20, 2500)]:
+            rgbx = rng.integers(0, 256, (*size, 4), np.uint8)
+            staged = stage(how, executor.inputs["images"], rgbx)
+            _, _, rows, columns, top, left = staged.placement
+            expected = np.full((1, *canvas, 3), 114.0)
+            resized = cv2.resize(np.float32(staged.pixels), (columns, rows))
+            expected[0, top : top + rows, left : left + columns] = resized
+            for pixels in map(before_an_unreadable_page, (staged.pixels, rgbx)):
+                feeds = prepare_pictures(executor, [staged._replace(pixels=pixels)])
+                np.testing.assert_allclose(255 * feeds["images"], expected, atol=0.55)

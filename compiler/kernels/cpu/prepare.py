@@ -106,8 +106,9 @@ def prepare(target: Target, recipe: Preprocess, dtype: str) -> Kernel:
                 mixed = []
                 for number in (0, 1):
                     pair = kernel.let(pairs.load(number * _STRIP + i, lanes))
-                    sides = pair, pair >> splat(8 * pixel_bytes, lanes)
-                    mixed.append(_mix(kernel, *(_channels(kernel, side) for side in sides), across))
+                    one = _channels(kernel, pair)
+                    other = _channels(kernel, pair >> splat(8 * pixel_bytes, lanes))
+                    mixed.append(_mix(kernel, one, other, across))
                 colour = _mix(kernel, mixed[0], mixed[1], splat(down, lanes))
                 # Rounded, because models were trained on resized pictures of whole bytes.
                 store(y * canvas_width + first + i, [tirx.floor(value + 0.5) for value in colour])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -34,6 +35,18 @@ def vector_type(dtype: str, lanes: int) -> str:
 
 def splat(value: Expr, lanes: int) -> Expr:
     return value if lanes_of(value) == lanes else tirx.Broadcast(as_index(value), lanes)
+
+
+def join_vectors(parts: Sequence[Expr]) -> Expr:
+    if len(parts) == 1:
+        return parts[0]
+    return tirx.Shuffle(list(parts), list(range(sum(map(lanes_of, parts)))))
+
+
+def part_of(vector: Expr, start: int, lanes: int) -> Expr:
+    if lanes == lanes_of(vector):
+        return vector
+    return tirx.Shuffle([vector], list(range(start, start + lanes)))
 
 
 def constant(value: float, dtype: str, lanes: int = 1) -> Expr:

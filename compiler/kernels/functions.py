@@ -63,6 +63,22 @@ def sigmoid(kernel: KernelBuilder, x: Expr) -> Expr:
     return select(x < -_SIGMOID_RANGE, 0.0, 1.0 / (fraction * power + 1.0))
 
 
+def silu(kernel: KernelBuilder, x: Expr) -> Expr:
+    """x times its sigmoid. The exponential is a ratio, whose division joins the sigmoid's own."""
+    x = kernel.let(at_least(x, -_SIGMOID_RANGE))
+    bounded = kernel.let(at_most(x, _SIGMOID_RANGE))
+    # Working with an eighth of the exponent keeps `below` under 1, and x times it finite.
+    scale, rounder = 1 / math.log(2) / 8, _ROUNDER / 8
+    rounded = kernel.let(bounded * -scale + rounder)
+    rest = kernel.let(bounded * -scale - kernel.let(rounded - rounder))
+    # Padé's approximant of degree 3: exp(rest / scale) is (even + odd) / (even - odd).
+    square = kernel.let(rest * rest)
+    even = kernel.let(square + 10 * scale**2)
+    odd = kernel.let((square * (1 / (12 * scale)) + 5 * scale) * rest)
+    above, below = kernel.let(even + odd), kernel.let(even - odd)
+    return x * below / (above * _power_of_two(rounded) + below)
+
+
 def tanh(kernel: KernelBuilder, x: Expr) -> Expr:
     if element_type(x) != "float32":
         return from_c_library(kernel, "tanh", x)
@@ -132,9 +148,12 @@ def _split_exp(kernel: KernelBuilder, x: Expr, shift: int = 0, sign: int = 1) ->
     whole = kernel.let(rounded - (_ROUNDER + shift))
     rest = kernel.let(whole * (-sign * _LN2_LOW) + (whole * (-sign * _LN2_HIGH) + x))
     coefficients = [c * sign**power for power, c in enumerate([1.0, *_EXPM1_OVER_X])]
+    return kernel.let(_polynomial(rest, coefficients)), kernel.let(_power_of_two(rounded))
+
+
+def _power_of_two(rounded: Expr) -> Expr:
     bits = reinterpret(rounded, "int32")
-    power = reinterpret(bits << like(23, bits), "float32")
-    return kernel.let(_polynomial(rest, coefficients)), kernel.let(power)
+    return reinterpret(bits << like(23, bits), "float32")
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:

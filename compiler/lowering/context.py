@@ -32,11 +32,13 @@ class Lowering:
     def __init__(
         self, graph: ir.Graph, target: Target, lower_nodes: Callable[[Lowering, ir.Graph], None]
     ) -> None:
-        self._target = target
+        self.machine = target
         self._scheduler = scheduler_of(graph)
         self.program = Program()
         self.placement = Placement(graph, self)
         self.group = Group()
+        # What the kernel of a value tells its one reader, so that it may take the work over.
+        self.offers: dict[ir.Value, object] = {}
         self._lower_nodes = lower_nodes
         self._steps = self.program.steps
         self._required: set[Dim] = set()
@@ -48,12 +50,12 @@ class Lowering:
     @property
     def schedule(self) -> Schedule:
         nodes = self.group.nodes
-        return self._scheduler(nodes[0], self._target) if nodes else Schedule()
+        return self._scheduler(nodes[0], self.machine) if nodes else Schedule()
 
     @property
     def target(self) -> Target:
         """As the current group's kernels are to see it."""
-        return self.schedule.applied_to(self._target)
+        return self.schedule.applied_to(self.machine)
 
     @property
     def node_label(self) -> str:
@@ -116,6 +118,17 @@ class Lowering:
 
     def launch(self, kernel: Kernel) -> None:
         self.emit(replace(kernel, nodes=tuple(self.group.nodes)))
+
+    def take_over(self, value: ir.Value, write: Callable[[Target], Kernel]) -> None:
+        """Launches a kernel that also does the work of the one that made a value."""
+        at, made = next(
+            (at, step)
+            for at, step in reversed(list(enumerate(self._steps)))
+            if isinstance(step, Kernel) and step.nodes and value in step.nodes[-1].outputs
+        )
+        del self._steps[at], self.program.values[value]
+        target = self._scheduler(made.nodes[0], self.machine).applied_to(self.machine)
+        self.emit(replace(write(target), nodes=(*made.nodes, *self.group.nodes)))
 
     def write(self, epilogue: Epilogue) -> None:
         if epilogue.output.size != 0:

@@ -24,7 +24,7 @@ from compiler.kernels.expressions import (
     like,
     select,
 )
-from compiler.lowering.nodes import attribute, constant_of, dtype_of_value
+from compiler.lowering.nodes import attribute, constant_of, dtype_of_value, kind_of
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,16 @@ def _divide(site: Site, a: Expr, b: Expr) -> Expr:
     if _is_float(a):
         return a / b
     return tirx.Div(a, _safe_divisor(site, b)) * select(tirx.EQ(b, _safe_divisor(site, b)), 1, b)
+
+
+def _multiply(site: Site, a: Expr, b: Expr) -> Expr:
+    """Exports spell SiLU as a product. Where nothing else reads the sigmoid, LLVM drops it."""
+    for x, value, gate in zip((a, b), site.node.inputs, site.node.inputs[::-1], strict=True):
+        maker = None if gate is None else gate.producer()
+        is_silu = maker is not None and kind_of(maker) == "Sigmoid" and maker.inputs[0] is value
+        if is_silu and element_type(x) == "float32":
+            return functions.silu(site.kernel, x)
+    return a * b
 
 
 def _modulo(site: Site, a: Expr, b: Expr) -> Expr:
@@ -203,7 +213,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "Min": _extreme(at_most),
     "Mish": _transcendental(functions.mish),
     "Mod": _modulo,
-    "Mul": _plain(operator.mul),
+    "Mul": _multiply,
     "Neg": _plain(operator.neg),
     "Not": _plain(tirx.Not),
     "Or": _plain(tirx.Or),

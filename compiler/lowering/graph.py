@@ -63,6 +63,8 @@ def _lower_nodes(lowering: Lowering, graph: ir.Graph, problems: _Problems, fuse:
         if not found and all(_is_known(v) for node in group.nodes for v in _values_of(node)):
             try:
                 _lower_group(lowering, group)
+                if not fuse:
+                    lowering.offers.clear()
                 continue
             except UnsupportedFormError as form:
                 found = [(group.nodes[0], f"{group.nodes[0].op_type} with {form}")]

@@ -246,9 +246,10 @@ class _Convolution:
         first, count = kernel.block_of(panel, plan.panel, filters)
 
         def write(at: Index, lanes: int) -> None:
-            with kernel.loop(pixels) as pixel:
-                total = self.sums.load(sums + pixel * plan.panel + at, lanes)
-                self.writer.write([*corner[:-1], corner[-1] + pixel, first + at], total, lanes)
+            def total(pixel: Index, start: int, count: int) -> Expr:
+                return self.sums.load(sums + pixel * plan.panel + at + start, count)
+
+            self.writer.write_row([*corner, first + at], pixels, lanes, total)
 
         kernel.for_vectors(count, filters, plan.panel, write)
 

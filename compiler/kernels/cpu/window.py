@@ -113,10 +113,13 @@ def _slide(
                     total.set(join(total.get(), value))
         for pixel, total in enumerate(totals):
             results.store(pixel * lanes, total.get())
-        with kernel.loop(minimum(patch.width - column, pixels)) as pixel:
-            y, x = patch.top + row, patch.left + column + pixel
-            result = finish(results.load(pixel * lanes, lanes), y, x, lanes)
-            writer.write([*patch.batch, y, x, channel], result, lanes)
+        y, x = patch.top + row, patch.left + column
+
+        def result(pixel: Index, start: int, count: int) -> Expr:
+            return finish(results.load(pixel * lanes + start, count), y, x + pixel, count)
+
+        count = kernel.let(minimum(patch.width - column, pixels))
+        writer.write_row([*patch.batch, y, x, channel], count, lanes, result)
 
     work = epilogue.output.size * slides[0].taps * slides[1].taps // 4
     with kernel.share(count_all(counts), work) as (first_task, tasks):
@@ -150,7 +153,8 @@ def _choose_tile(kernel: KernelBuilder, dtype: str, shape: tuple[Dim, ...]) -> t
     if not is_static(channels):
         return 1, 8
     vector = kernel.lanes(dtype)
-    vectors = min((2, 3, 1), key=lambda count: ceil_div(channels, count * vector) * count)
+    vectors = min((2, 1), key=lambda count: ceil_div(channels, count * vector) * count)
     most = min(kernel.target.vector_registers * 5 // 8 // vectors, 10, width)
     pixels = min(range(most, most // 2, -1), key=lambda count: ceil_div(width, count) * (count + 1))
-    return min(vectors * vector, channels), pixels
+    # LLVM keeps a vector in registers only if its length is a power of two.
+    return min(vectors * vector, 1 << max(channels.bit_length() - 1, 0)), pixels

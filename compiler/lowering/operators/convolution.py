@@ -18,6 +18,7 @@ from compiler.lowering.context import Lowering
 from compiler.lowering.nodes import UnsupportedFormError, attribute, operand
 from compiler.lowering.operators.images import as_planes, image_operands, slides_of
 from compiler.lowering.operators.registry import lowers
+from compiler.lowering.operators.separable import try_separable
 from compiler.lowering.operators.winograd import try_winograd
 from compiler.views import View, collapse
 
@@ -27,7 +28,8 @@ POINTWISE = (Slide(), Slide())
 @lowers("Conv", takes_epilogue=True)
 def lower_conv(lowering: Lowering, node: ir.Node) -> None:
     source, weights, slides, epilogue = _operands(lowering, node)
-    _convolve(lowering, source, weights, slides, epilogue)
+    if not try_separable(lowering, node, source, weights, slides, epilogue):
+        _convolve(lowering, source, weights, slides, epilogue)
 
 
 @lowers("ConvTranspose", takes_epilogue=True)

@@ -22,6 +22,8 @@ FUNCTIONS = {
     "Erf": (np.vectorize(math.erf), 0),
     "Softplus": (lambda x: np.logaddexp(0, x), 3e-38),
     "Mish": (lambda x: x * np.tanh(np.logaddexp(0, x)), 3e-36),
+    # Far below 0 its exponent is rounded once more, and only the absolute error is small.
+    "SiLU": (lambda x: np.maximum(x, -100) * sigmoid(x), 1e-9),
 }
 # Eight units in the last place.
 RELATIVE_ERROR = 8 * float(np.finfo(np.float32).eps)
@@ -47,7 +49,9 @@ def results(request, tmp_path_factory):
         require_target(request.param)
     g = Graph()
     x = g.feed(arguments())
-    g.output(*(g.op(name, x, name=name) for name in FUNCTIONS))
+    g.output(*(g.op(name, x, name=name) for name in FUNCTIONS if name != "SiLU"))
+    other = g.feed(arguments())
+    g.output(g.Mul(other, g.Sigmoid(other), name="SiLU"))
     return compile_and_run(g.model(), g.feeds, tmp_path_factory.mktemp("functions"), request.param)
 
 

@@ -58,6 +58,33 @@ def depthwise_conv(g):
     return _convolve(g, pick(g, *CHANNELS), 1, pick(g, 1, 1, 1, 2, 3))
 
 
+def separable_block(g, declared=None):
+    """A depthwise convolution with pointwise neighbours, large enough for them to be joined."""
+    widens, narrows = pick(g, (True, True), (True, True), (True, False), (False, True))
+    wide = pick(g, 16, 32, 48, 80)
+    channels = pick(g, 3, 8, 16, 20) if widens else wide
+    kernel = [pick(g, 3, 3, 3, 2, 5) for _ in range(2)]
+    strides = [pick(g, 1, 1, 2) for _ in kernel]
+    pads = [between(g, 0, k - 1) for k in kernel * 2]
+    if keeps_size := chance(g, 0.4):
+        kernel, strides, pads = [3, 3], [1, 1], [1] * 4
+    shape = pick(g, 1, 2), channels, 20 * kernel[0] - between(g, 0, 9), between(g, 28, 45)
+    x = y = g.input(*shape, declared=declared and (declared[0], channels, *declared[1:]))
+
+    def layer(y, filters, depth, *window, **attributes):
+        y = g.Conv(y, g.weights(filters, depth, *window), g.weights(filters), **attributes)
+        if chance(g, 0.3):
+            y = g.PRelu(y, g.weights(filters, 1, 1))
+        return pick(g, g.Relu, g.HardSwish, lambda y: g.Mul(y, g.Sigmoid(y)), lambda y: y)(y)
+
+    if widens:
+        y = layer(y, wide, channels, 1, 1)
+    y = layer(y, wide, 1, *kernel, group=wide, strides=strides, pads=pads)
+    if narrows and keeps_size:
+        return g.Add(layer(y, channels, wide, 1, 1), x)
+    return layer(y, pick(g, *CHANNELS), wide, 1, 1) if narrows else y
+
+
 def conv_1d(g):
     groups = pick(g, 1, 1, 3)
     return _convolve(g, groups, pick(g, 1, 4, 9), pick(g, 1, 5, 16), rank=1)
@@ -196,7 +223,7 @@ def attention(g):
 
 CASES = [
     *(dense_conv, pointwise_conv, plain_3x3_conv, grouped_conv, depthwise_conv, conv_1d),
-    *(transposed_conv, max_pool, average_pool, global_pool),
+    *(separable_block, transposed_conv, max_pool, average_pool, global_pool),
     *(nearest_resize, linear_resize, cubic_resize, channels_last_resize),
     *(matmul, gemm, einsum, attention),
 ]

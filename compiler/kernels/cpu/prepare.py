@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -88,6 +89,8 @@ def prepare(target: Target, recipe: Preprocess, dtype: str) -> Kernel:
             lines = [
                 kernel.let(minimum(above + n, height - 1) * width * pixel_bytes) for n in (0, 1)
             ]
+            # A fresh picture is not in this core's cache, and its rows are too short to predict.
+            ahead, _ = _neighbour(kernel, y + 2 - top, height, new_height)
 
             def copy_pairs(load: Callable[[Index], Expr]) -> None:
                 with kernel.loop(count) as i:
@@ -103,6 +106,8 @@ def prepare(target: Target, recipe: Preprocess, dtype: str) -> Kernel:
 
             def sample(i: Index, lanes: int) -> None:
                 across = kernel.let(fractions.load(i, lanes))
+                for row, part in itertools.product((ahead, ahead + 1), range(0, lanes, 8)):
+                    pixels.prefetch(row * width * pixel_bytes + columns.load(i + part))
                 mixed = []
                 for number in (0, 1):
                     pair = kernel.let(pairs.load(number * _STRIP + i, lanes))

@@ -30,6 +30,7 @@ OPENVINO_BASE = {
 
 
 def onnxruntime_session(source: Path, threads: int, settings: Mapping[str, str]) -> Any:
+    onnxruntime.set_default_logger_severity(3)  # Warnings would land among the tables' rows.
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL

@@ -144,9 +144,13 @@ class KernelBuilder:
 
     def scratch(self, dtype: str, count: int) -> Memory:
         """Memory of the current thread: its stack, or for large sizes TVM's workspace pool."""
-        on_stack = count * np.dtype(dtype).itemsize <= _STACK_BYTES
+        size = count * np.dtype(dtype).itemsize
+        # TVM aligns the stack to 16 bytes only, so vectors would straddle cache lines. LLVM aligns
+        # an array of vectors to their size.
+        lines = tirx.decl_buffer((as_index(-(-size // 64)),), "int32x16", "lines", layout=None)
+        self.emit(tirx.AllocBuffer(lines, _ON_STACK if size <= _STACK_BYTES else {}))
         buffer = tirx.decl_buffer((as_index(count),), dtype, "scratch", layout=None)
-        self.emit(tirx.AllocBuffer(buffer, _ON_STACK if on_stack else {}))
+        self.emit(tirx.DeclBuffer(buffer, data=tirx.buffer_data(lines)))
         return Memory(self.emit, buffer, dtype)
 
     @contextmanager

@@ -32,7 +32,10 @@ def build_library(executable: Executable, target: Target) -> bytes:
 
 def llvm_target(target: Target) -> tvm.target.Target:
     triple = f"{target.architecture}-linux-gnu"
-    return tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": target.llvm_cpu})
+    extensions = {"mattr": [f"+{target.byte_dot}"]} if target.byte_dot else {}
+    return tvm.target.Target(
+        {"kind": "llvm", "mtriple": triple, "mcpu": target.llvm_cpu, **extensions}
+    )
 
 
 def _tir_pipeline() -> tuple[Any, Any, Any]:

@@ -17,7 +17,7 @@ from sdk.package import MANIFEST
 from sdk.text import printable
 
 EXECUTORS = ("auto", "graph", "vm")
-PRECISIONS = ("fp32",)
+PRECISIONS = ("fp32", "int8")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Options:
     shapes: Mapping[str, Sequence[int | str]] | None
     outputs: Sequence[str] | None
     executor: str
+    precision: str
     images: list[Path]
     verify: bool
     inputs: Any
@@ -80,6 +81,7 @@ class Options:
             shapes=shapes,
             outputs=outputs,
             executor=executor,
+            precision=precision,
             images=[] if images is None else _pictures(images),
             verify=bool(verify),
             inputs=inputs,

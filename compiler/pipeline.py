@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
 
@@ -10,7 +11,7 @@ import onnx_ir as ir
 from compiler.build import Build, build, tensor_specs
 from compiler.errors import VerificationError
 from compiler.executors.choice import choose_executor
-from compiler.frontends import Source, load_source
+from compiler.frontends import load_source
 from compiler.lowering.graph import lower_graph
 from compiler.lowering.operators.winograd import uses_winograd
 from compiler.lowering.program import Program
@@ -18,15 +19,14 @@ from compiler.lowering.schedules import keep_to_plain_sums
 from compiler.options import Options
 from compiler.passes import simplify
 from compiler.progress import Progress
+from compiler.quantize.stages import Int8Compile, needs_calibration, use_own_integers
 from compiler.recipes import choose_recipe
 from compiler.targets import Target, host_target
 from compiler.tuning.search import tune
 from compiler.verification import Verdict, verify
 from compiler.verification.given_inputs import read_given_inputs
-from sdk.executor import Tensors
 from sdk.manifest import Verification
 from sdk.package import BuiltVariant, write_package
-from sdk.recipe import Recipe
 from sdk.text import printable
 
 
@@ -49,12 +49,14 @@ def run_pipeline(options: Options, progress: Progress) -> None:
         before = len(graph)
         simplify(source.model)
         progress.say(f"{before} nodes became {len(graph)}.")
+        quantization = use_own_integers(source, progress.say)
+    calibrates = needs_calibration(options, source, quantization, progress.say)
 
     targets = _targets_to_build(options)
-    programs = _schedule(graph, targets, progress)
-    executor = choose_executor(options.executor, graph, programs[targets[-1]], progress.say)
+    programs = _schedule(graph, [host_target()] if calibrates else targets, progress)
+    executor = choose_executor(options.executor, graph, [*programs.values()][-1], progress.say)
     inputs, outputs = tensor_specs(graph.inputs), tensor_specs(graph.outputs)
-    given = None if options.inputs is None else read_given_inputs(options.inputs, inputs)
+    given = [] if options.inputs is None else read_given_inputs(options.inputs, inputs)
 
     with progress.stage("Choosing a recipe"):
         recipe, labels = choose_recipe(
@@ -67,9 +69,19 @@ def run_pipeline(options: Options, progress: Progress) -> None:
             progress.say,
         )
 
+    check: Callable[[Build], Verdict] = partial(
+        verify, source, recipe=recipe, pictures=options.images, given=given, say=progress.say
+    )
+    against = source.framework
+    if calibrates:
+        against = "ONNX Runtime, kernel by kernel"
+        programs.clear()
+        int8 = Int8Compile(options, source, recipe, given, progress)
+        graph, quantization, check = int8.graph, int8.report, int8.verify
     if options.tuning:
         programs.clear()
-        tune(options.tuning, source, options.targets, executor, recipe, given, progress)
+        tune(options.tuning, source, graph, options.targets, executor, recipe, given, progress)
+    if not programs:
         programs = _schedule(graph, targets, progress)
 
     def generate() -> dict[Target, Build]:
@@ -83,7 +95,7 @@ def run_pipeline(options: Options, progress: Progress) -> None:
     builds = generate()
     verdicts: dict[Target, Verdict] = {}
     if options.verify:
-        verify_all = partial(_verify_builds, options, source, recipe, given, progress=progress)
+        verify_all = partial(_verify_builds, check, against, progress=progress)
         with suppress(VerificationError) if may_round_more else nullcontext():
             verdicts = verify_all(builds)
         if may_round_more and not _leave_a_margin(verdicts):
@@ -96,7 +108,7 @@ def run_pipeline(options: Options, progress: Progress) -> None:
 
     with progress.stage("Writing the package"):
         # The answer that `check` replays is that of the variant this machine would load.
-        fastest = max(verdicts, key=lambda target: target.vector_bytes, default=None)
+        fastest = max(verdicts, key=lambda target: len(target.cpu_features), default=None)
         write_package(
             options.output,
             source_name=source.name,
@@ -107,6 +119,7 @@ def run_pipeline(options: Options, progress: Progress) -> None:
             labels=labels,
             variants=[_variant(builds[target], verdicts) for target in options.targets],
             reference=verdicts[fastest].reference if fastest else None,
+            quantization=quantization,
         )
     megabytes = options.output.stat().st_size / 1e6
     progress.announce(f"Wrote {printable(str(options.output))} ({megabytes:.1f} MB)")
@@ -135,19 +148,12 @@ def _leave_a_margin(verdicts: dict[Target, Verdict]) -> bool:
 
 
 def _verify_builds(
-    options: Options,
-    source: Source,
-    recipe: Recipe | None,
-    given: Tensors | None,
-    builds: dict[Target, Build],
-    progress: Progress,
+    check: Callable[[Build], Verdict], against: str, builds: dict[Target, Build], progress: Progress
 ) -> dict[Target, Verdict]:
     verdicts = {}
     for target in filter(Target.runs_here, builds):
-        with progress.stage(f"Verifying {target.name} against {source.framework}"):
-            verdicts[target] = verify(
-                source, builds[target], recipe, options.images, given, progress.say
-            )
+        with progress.stage(f"Verifying {target.name} against {against}"):
+            verdicts[target] = check(builds[target])
     for target in builds.keys() - verdicts.keys():
         progress.say(f"{target.name} does not run here: run `sightpack check` on its machine.")
     return verdicts

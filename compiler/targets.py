@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compiler.errors import CompileError
 from sdk import cpu
@@ -23,6 +23,8 @@ class Target:
     # The smallest caches among common processors of this kind.
     l1_bytes: int
     l2_bytes: int
+    # LLVM's name for an extension that sums products of four bytes in one instruction.
+    byte_dot: str | None = None
 
     def runs_here(self) -> bool:
         return self.architecture == cpu.host_architecture() and cpu.host_features().issuperset(
@@ -35,16 +37,19 @@ _V3 = (*_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 _KIB = 1024
 
+_SSE4 = Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 16, False, 32 * _KIB, 256 * _KIB)
+_AVX2 = Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 16, True, 32 * _KIB, 512 * _KIB)
+_AVX512 = Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, True, 32 * _KIB, 1024 * _KIB)
+_NEON = Target("aarch64", "aarch64", "generic", ("asimd",), 16, 32, True, 32 * _KIB, 256 * _KIB)
+_VNNI = replace(
+    _AVX512, name="x86-64-v4-vnni", cpu_features=(*_V4, "avx512_vnni"), byte_dot="avx512vnni"
+)
+_DOTPROD = replace(
+    _NEON, name="aarch64-dotprod", cpu_features=("asimd", "asimddp"), byte_dot="dotprod"
+)
+
 # Within an architecture, from the most portable to the fastest.
-TARGETS = {
-    target.name: target
-    for target in (
-        Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 16, False, 32 * _KIB, 256 * _KIB),
-        Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 16, True, 32 * _KIB, 512 * _KIB),
-        Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, True, 32 * _KIB, 1024 * _KIB),
-        Target("aarch64", "aarch64", "generic", ("asimd",), 16, 32, True, 32 * _KIB, 256 * _KIB),
-    )
-}
+TARGETS = {target.name: target for target in (_SSE4, _AVX2, _AVX512, _VNNI, _NEON, _DOTPROD)}
 
 
 def host_target() -> Target:

@@ -13,7 +13,15 @@ from sdk.cgroups import read_system_file
 
 _ARCHITECTURE_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
 # /proc/cpuinfo's name, or the start of a family of them, and numpy's name for the same.
-_NUMPY_FEATURES = {"avx": "AVX", "avx2": "AVX2", "avx512": "AVX512F", "fma": "FMA3", "f16c": "F16C"}
+_NUMPY_FEATURES = {
+    "avx": "AVX",
+    "avx2": "AVX2",
+    "avx512": "AVX512F",
+    "avx512_vnni": "AVX512VNNI",
+    "fma": "FMA3",
+    "f16c": "F16C",
+    "asimddp": "ASIMDDP",
+}
 
 
 def host_architecture() -> str:
@@ -31,7 +39,10 @@ def host_features() -> frozenset[str]:
         if key.strip() in ("flags", "Features"):
             features.update(value.split())
             break
-    absent = _denied_by_cpuid()
+    asked = _asked_by_numpy()
+    if asked.get("ASIMDDP"):
+        features.add("asimddp")
+    absent = tuple(ours for ours, its in _NUMPY_FEATURES.items() if asked.get(its) is False)
     return frozenset(feature for feature in features if not feature.startswith(absent))
 
 
@@ -49,10 +60,10 @@ def usable_cores() -> int:
     return max(1, int(min([len(allowed_cpus()), *quotas])))
 
 
-def _denied_by_cpuid() -> tuple[str, ...]:
+def _asked_by_numpy() -> dict[str, bool]:
     """Under an emulator /proc/cpuinfo describes the real processor; numpy asks the emulated one."""
     for name in ("numpy._core._multiarray_umath", "numpy.core._multiarray_umath"):
         found = getattr(sys.modules.get(name), "__cpu_features__", None)
         if found:
-            return tuple(ours for ours, its in _NUMPY_FEATURES.items() if found.get(its) is False)
-    return ()
+            return dict(found)
+    return {}

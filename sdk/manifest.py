@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +13,7 @@ from sdk import versions
 from sdk.recipe import Preprocess, Recipe
 
 Verification = Literal["verified", "not run on target", "skipped"]
+_SHOWN_LAYERS = 4
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,42 @@ class StoredReference:
     inputs: dict[str, str]
     outputs: dict[str, str]
     tolerance: float
+    # See `sdk.package.Reference`.
+    target: str | None = None
+    tolerances_elsewhere: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """Which layers run on the integer kernels, and what that cost on the calibration inputs."""
+
+    integer_layers: int
+    # The names of those that were measured to be sensitive, or could not be calibrated.
+    float_layers: tuple[str, ...] = ()
+    # 0 for a model that arrived quantized.
+    calibration_inputs: int = 0
+    # The error of the last layers' results, as a share of their standard deviation.
+    noise: float | None = None
+    # Of the float model's confident results, how many are the same in int8.
+    results: str | None = None
+    agreeing: int = 0
+    compared: int = 0
+
+    def describe(self) -> list[str]:
+        """Return the sentences of a report."""
+        layers = f"Layers in int8: {self.integer_layers}"
+        if not self.calibration_inputs:
+            return [f"{layers}, as the source quantized them."]
+        shown = ", ".join(self.float_layers[:_SHOWN_LAYERS])
+        more = ", ..." * (len(self.float_layers) > _SHOWN_LAYERS)
+        kept = f" Kept in float: {len(self.float_layers)} ({shown}{more})." if shown else ""
+        found = [] if self.noise is None else [f"noise {self.noise:.1%}"]
+        if self.results is not None:
+            found.append(f"{self.agreeing} of {self.compared} {self.results} agree")
+        accuracy = [f"Against the float model, on calibration inputs: {'; '.join(found)}."]
+        inputs = f"{self.calibration_inputs} input{'s' * (self.calibration_inputs > 1)}"
+        calibrated = f"{layers}, calibrated on {inputs}.{kept}"
+        return [calibrated, *accuracy * bool(found)]
 
 
 @dataclass(frozen=True)
@@ -85,6 +122,7 @@ class Manifest:
     variants: tuple[Variant, ...]
     reference: StoredReference | None
     members: dict[str, Member]
+    quantization: Quantization | None = None
 
     def to_json(self) -> bytes:
         return json.dumps(asdict(self), indent=1, allow_nan=False, default=_plain_number).encode()
@@ -93,6 +131,7 @@ class Manifest:
     def from_dict(cls, data: dict[str, Any]) -> Manifest:
         """Build a manifest from parsed JSON; raises KeyError, TypeError or ValueError."""
         recipe, reference = data["recipe"], data["reference"]
+        quantization = data.get("quantization")
         if recipe is not None:
             recipe = _record(Recipe, recipe, preprocess=_record(Preprocess, recipe["preprocess"]))
         manifest: Manifest = _record(
@@ -105,6 +144,7 @@ class Manifest:
             variants=tuple(_record(Variant, variant) for variant in data["variants"]),
             reference=None if reference is None else _record(StoredReference, reference),
             members={name: _record(Member, entry) for name, entry in data["members"].items()},
+            quantization=None if quantization is None else _record(Quantization, quantization),
         )
         manifest._check_links()
         return manifest

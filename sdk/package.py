@@ -9,7 +9,7 @@ import math
 import os
 import stat
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +22,7 @@ from sdk.errors import PackageError, SightpackError
 from sdk.manifest import (
     Manifest,
     Member,
+    Quantization,
     StoredReference,
     TensorSpec,
     Variant,
@@ -61,6 +62,16 @@ class Reference:
     inputs: dict[str, NDArray[Any]]
     outputs: dict[str, NDArray[Any]]
     tolerance: float
+    # An int8 package holds the answer of this variant instead. Others round differently, so they
+    # are held to a tolerance for each output that can be compared at all.
+    target: str | None = None
+    tolerances_elsewhere: dict[str, float] = field(default_factory=dict)
+
+    def tolerances(self, target: str) -> dict[str, float]:
+        """Return the relative error allowed in each output of a variant."""
+        if self.target in (None, target):
+            return dict.fromkeys(self.outputs, self.tolerance)
+        return {n: t for n, t in self.tolerances_elsewhere.items() if n in self.outputs}
 
 
 def write_package(
@@ -74,6 +85,7 @@ def write_package(
     labels: Sequence[str] | None,
     variants: Sequence[BuiltVariant],
     reference: Reference | None,
+    quantization: Quantization | None = None,
 ) -> None:
     """Write a package. Whatever goes wrong, ``path`` holds the old file or the whole new one."""
     contents = _Contents()
@@ -89,6 +101,7 @@ def write_package(
         variants=tuple(contents.add_variant(*numbered) for numbered in enumerate(variants)),
         reference=None if reference is None else contents.add_reference(reference),
         members=contents.members,
+        quantization=quantization,
     ).to_json()
     problem = f"Cannot write {printable(os.fspath(path))}"
     if len(manifest) > MAX_MANIFEST_BYTES:
@@ -127,6 +140,8 @@ class _Contents:
             self._add_tensors("input", reference.inputs),
             self._add_tensors("output", reference.outputs),
             reference.tolerance,
+            reference.target,
+            reference.tolerances_elsewhere,
         )
 
     def _add_tensors(self, kind: str, tensors: Mapping[str, NDArray[Any]]) -> dict[str, str]:
@@ -189,7 +204,13 @@ class Package:
             }
 
         with self._reporting_damage():
-            return Reference(tensors(stored.inputs), tensors(stored.outputs), stored.tolerance)
+            return Reference(
+                tensors(stored.inputs),
+                tensors(stored.outputs),
+                stored.tolerance,
+                stored.target,
+                stored.tolerances_elsewhere,
+            )
 
     def _open(self, path: Path) -> BinaryIO:
         try:

@@ -22,6 +22,7 @@ from compiler.kernels.expressions import (
     element_type,
     is_nan,
     like,
+    reinterpret,
     select,
 )
 from compiler.lowering.nodes import attribute, constant_of, dtype_of_value, kind_of
@@ -170,6 +171,14 @@ def _shrink(site: Site, x: Expr) -> Expr:
     return cast(shrunk, element_type(x))
 
 
+def _to_byte(site: Site, x: Expr, per_unit: Expr) -> Expr:
+    """Adding 1.5 * 2 ** 23 rounds a float, and leaves the whole number in its low bits."""
+    rounder = np.float32(1.5 * 2**23)
+    bits = site.let(reinterpret(x * per_unit + (float(rounder) + site.number("zero", 0)), "int32"))
+    lowest = int(rounder.view(np.int32))
+    return cast(tirx.min(tirx.max(bits, like(lowest, bits)), like(lowest + 255, bits)), "uint8")
+
+
 FORMULAS: dict[str, Callable[..., Expr]] = {
     **dict.fromkeys(
         "Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Expm1 Log1p".split(), _from_c_library
@@ -236,6 +245,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "Sub": _plain(operator.sub),
     "Tanh": _transcendental(functions.tanh),
     "ThresholdedRelu": lambda site, x: select(x > site.number("alpha", 1.0), x, 0.0),
+    "ToByte": _to_byte,
     "Where": _plain(select),
     "Xor": _plain(lambda a, b: tirx.Not(_equal(a, b))),
 }

@@ -29,6 +29,8 @@ from compiler.targets import Target
 from compiler.views import View
 from sdk.text import printable
 
+# The key in the `meta` of a result that must reach memory, because it will be traced.
+OBSERVED = "observed"
 _NAMES_SHOWN = 8
 
 _Problems = dict[str, list[ir.Node]]
@@ -63,7 +65,7 @@ def _lower_nodes(lowering: Lowering, graph: ir.Graph, problems: _Problems, fuse:
         if not found and all(_is_known(v) for node in group.nodes for v in _values_of(node)):
             try:
                 _lower_group(lowering, group)
-                if not fuse:
+                if not fuse or any(OBSERVED in value.meta for value in last.outputs):
                     lowering.offers.clear()
                 continue
             except UnsupportedFormError as form:

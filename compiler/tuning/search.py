@@ -27,15 +27,16 @@ from sdk.text import printable
 def tune(
     tuning: Tuning,
     source: Source,
+    graph: ir.Graph,
     targets: Sequence[Target],
     executor: str,
     recipe: Recipe | None,
-    given: Tensors | None,
+    given: Sequence[Tensors],
     progress: Progress,
 ) -> None:
     def make_feeds(running: Executor) -> Tensors:
-        if given is not None:
-            return given
+        if given:
+            return given[0]
         for _, feeds in samples(running, [*running.inputs.values()], recipe, [], say, source):
             return feeds
         raise CompileError(
@@ -43,7 +44,7 @@ def tune(
             "tensors with --inputs FILE.npz, or leave out --tune."
         )
 
-    graph, say = source.model.graph, progress.say
+    say = progress.say
     search = _Search(tuning, graph, executor, recipe, make_feeds, say)
     measured = [target for target in targets if tuning.seconds and target.runs_here()]
     for target in measured:

@@ -18,15 +18,30 @@ from sdk.tensors import checked_inputs
 from sdk.text import printable
 
 
-def read_given_inputs(given: Any, specs: Sequence[TensorSpec]) -> Tensors:
-    """From a dict of arrays, or a file that ``numpy.savez`` wrote."""
+def read_given_inputs(given: Any, specs: Sequence[TensorSpec]) -> list[Tensors]:
+    """From a dict of arrays, or a file that ``numpy.savez`` wrote.
+
+    Where every array has one axis more than its input, that first axis lists several sets.
+    """
     if isinstance(given, str | os.PathLike):
         given = _read_archive(Path(given).expanduser())
+    by_name = {spec.name: spec for spec in specs}
     try:
-        arrays = checked_inputs(given, {spec.name: spec for spec in specs})
+        sets = [checked_inputs(each, by_name) for each in _unstacked(given, specs)]
     except InputError as error:
         raise CompileError(f"--inputs does not fit the model. {error}") from error
-    return {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
+    return [dict(zip(by_name, arrays, strict=True)) for arrays in sets]
+
+
+def _unstacked(given: Any, specs: Sequence[TensorSpec]) -> list[Any]:
+    if not isinstance(given, Mapping):
+        return [given]
+    shapes: list[Any] = [getattr(given.get(spec.name), "shape", ()) for spec in specs]
+    is_stacked = all(len(s) == len(spec.shape) + 1 for s, spec in zip(shapes, specs, strict=True))
+    counts = {shape[0] for shape in shapes} if is_stacked else set()
+    if len(counts) != 1 or 0 in counts or len(given) != len(specs):
+        return [given]
+    return [{name: array[i] for name, array in given.items()} for i in range(counts.pop())]
 
 
 def _read_archive(path: Path) -> Mapping[str, Any]:

@@ -17,6 +17,7 @@ from compiler.errors import VerificationError
 from compiler.frontends import Source
 from compiler.lowering.graph import lower_graph
 from compiler.passes import simplify
+from compiler.quantize.recognize import recognize_quantized_layers
 from compiler.targets import Target
 from sdk.compare import relative_error
 from sdk.executor import Tensors
@@ -30,6 +31,7 @@ class LayerComparison:
         self._source, self._target, self._tolerance = source, target, tolerance
         model = source.with_outputs(source.quantized)
         simplify(model)
+        recognize_quantized_layers(model)
         self._exposed = build(model.graph, lower_graph(model.graph, target), target, executor)
         self._differing = self._compared = 0
 

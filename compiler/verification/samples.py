@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -39,6 +40,8 @@ _OTHER_SIZES = ((171, 229), (160, 224), (320, 192), (192, 192))
 _LOOP_SECONDS = 4.0
 _HINTING_NODES, _MOST_HINTS = 50, 12
 
+_Item = TypeVar("_Item")
+
 
 def samples(
     executor: Executor,
@@ -65,11 +68,19 @@ def samples(
         return
     if len(pictures) > MOST_PICTURES:
         say(f"Using {MOST_PICTURES} of the {len(pictures)} pictures.")
-        pictures = [pictures[i * len(pictures) // MOST_PICTURES] for i in range(MOST_PICTURES)]
-    spec = executor.inputs[recipe.preprocess.input]
-    for path in pictures:
-        batch = [stage(recipe.preprocess, spec, path)] * (fixed_batch(spec) or 1)
-        yield printable(path.name), prepare_pictures(executor, batch)
+    for path in spread(pictures, MOST_PICTURES):
+        yield printable(path.name), picture_inputs(executor, recipe.preprocess, path)
+
+
+def spread(items: Sequence[_Item], most: int) -> list[_Item]:
+    """At most this many, evenly spaced."""
+    count = min(len(items), most)
+    return [items[index * len(items) // count] for index in range(count)]
+
+
+def picture_inputs(executor: Executor, preprocess: Preprocess, path: Path) -> Tensors:
+    spec = executor.inputs[preprocess.input]
+    return prepare_pictures(executor, [stage(preprocess, spec, path)] * (fixed_batch(spec) or 1))
 
 
 def _describe_sizes(inputs: Sequence[TensorSpec], feeds: Tensors) -> str:

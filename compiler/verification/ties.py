@@ -19,7 +19,7 @@ _STEPS = frozenset(
 
 def values_before_steps(graph: ir.Graph, readable: Collection[ir.Value]) -> set[ir.Value]:
     """For each step, the nearest floating-point values before it among the readable ones."""
-    pending = [value for node in graph.all_nodes() if _is_step(node) for value in node.inputs]
+    pending = [value for node in graph.all_nodes() if is_step(node) for value in node.inputs]
     seen: set[ir.Value] = set()
     while pending:
         value = pending.pop()
@@ -31,7 +31,7 @@ def values_before_steps(graph: ir.Graph, readable: Collection[ir.Value]) -> set[
     return seen.intersection(readable)
 
 
-def _is_step(node: ir.Node) -> bool:
+def is_step(node: ir.Node) -> bool:
     narrows = node.op_type == "Cast" and not _is_float(node.outputs[0])
     return narrows or node.op_type in _STEPS
 

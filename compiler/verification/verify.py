@@ -16,7 +16,7 @@ from compiler.errors import CompileError, VerificationError
 from compiler.frontends import Source
 from compiler.lowering.nodes import describe_node
 from compiler.verification.layers import LayerComparison
-from compiler.verification.samples import samples
+from compiler.verification.samples import MOST_PICTURES, samples, spread
 from compiler.verification.ties import values_before_steps
 from compiler.verification.tracing import Trace, trace, traceable_build
 from sdk.compare import relative_error
@@ -42,7 +42,7 @@ def verify(
     built: Build,
     recipe: Recipe | None,
     pictures: Sequence[Path],
-    given: Tensors | None,
+    given: Sequence[Tensors],
     say: Callable[[str], None],
 ) -> Verdict:
     """Raises VerificationError unless the build agrees with the source on every sample."""
@@ -54,12 +54,12 @@ def verify(
             error, expected = comparison.check(name, feeds, executor)
             errors.append(error)
             references = references or [Reference(feeds, expected, comparison.tolerance)]
-        if given is not None:
-            error, expected = comparison.check("the given inputs", given, executor)
+        for feeds in spread(given, MOST_PICTURES):
+            error, expected = comparison.check("the given inputs", feeds, executor)
             errors.append(error)
             if not references:
                 say("No generated input runs, so the given ones go into the package for `check`.")
-                references = [Reference(given, expected, comparison.tolerance)]
+                references = [Reference(feeds, expected, comparison.tolerance)]
     if not errors:
         raise CompileError(
             f"{source.framework} refused every input that was generated for this model, so it "

@@ -33,18 +33,23 @@ def _check(arguments: argparse.Namespace) -> int:
                 "with. Compile the model again without --no-verify."
             )
         outputs = model.run(reference.inputs, list(reference.outputs))
-    errors = {name: relative_error(outputs[name], want) for name, want in reference.outputs.items()}
-    passed = all(error <= reference.tolerance for error in errors.values())
-    where = (
-        f"{printable(model.target)} variant on {model.device}, tolerance {reference.tolerance:g}"
-    )
+    limits = reference.tolerances(model.target)
+    if not limits:
+        raise PackageError(
+            f"{package.name} is intact and runs, but its int8 outputs can only be compared on its "
+            f"{printable(str(reference.target))} variant. Compile the model on this machine."
+        )
+    errors = {name: relative_error(outputs[name], reference.outputs[name]) for name in limits}
+    passed = all(errors[name] <= limit for name, limit in limits.items())
+    tolerance = max(limits.values())
+    where = f"{printable(model.target)} variant on {model.device}, tolerance {tolerance:.2g}"
     if arguments.json:
         print_json(
             {
                 "ok": passed,
                 "device": model.device,
                 "target": model.target,
-                "tolerance": reference.tolerance,
+                "tolerance": tolerance,
                 "relative_errors": errors,
             }
         )

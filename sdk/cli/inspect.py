@@ -65,6 +65,9 @@ def _describe_package(path: str) -> tuple[dict[str, Any], Rows]:
         *_recipe_rows(manifest.recipe),
         ("labels", _labels(manifest.labels)),
     ]
+    if manifest.quantization is not None:
+        first, *others = manifest.quantization.describe()
+        rows += [("precision", first), *(("", line) for line in others)]
     for variant in manifest.variants:
         rows += _variant_rows(manifest, variant)
     return description, rows

@@ -9,8 +9,9 @@ from PIL import Image
 
 from compiler import compile_model
 from tests.compiler.operators.cases import CASES, random_graph
+from tests.compiler.quantize.layers import exact_answers, integer_layers
 from tests.sdk.models import COLOURS, colour_detector, squares
-from tests.support.arm import ArmBoard
+from tests.support.arm import PROCESSORS, ArmBoard
 from tests.support.graphs import Graph, mismatches, run_onnxruntime
 
 
@@ -57,6 +58,24 @@ def test_open_sizes_and_data_dependent_shapes_agree_with_onnx_runtime(board, tmp
     feeds = [{"x0": np.float32(g.rng.uniform(-2, 2, shape))} for shape in shapes]
     for actual, given in zip(board.run(cross_compile(model, tmp_path), *feeds), feeds):
         assert not mismatches(model, actual, run_onnxruntime(model, given))
+
+
+def test_each_processor_takes_its_own_integer_kernels_and_sums_exactly(board, tmp_path):
+    g = integer_layers(seed=5, count=2)
+    package = compile_model(
+        g.model(), tmp_path / "m.sight", list(PROCESSORS), "raw", verify=False, progress=None
+    )
+    for target in PROCESSORS:
+        (actual,) = board.run(package, g.feeds, target=target)
+        assert not mismatches(g.model(), actual, exact_answers(g))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", PROCESSORS)
+def test_an_int8_network_passes_check(board, tmp_path, target):
+    g, package = small_network(declared=["batch", 3, "height", "width"]), tmp_path / "m.sight"
+    compile_model(g.model(), package, target, "raw", precision="int8", inputs=g.feeds)
+    assert json.loads(board.python("-m", "sdk", "check", package, "--json", target=target))["ok"]
 
 
 def test_a_bad_index_is_an_error_that_unwinds_through_the_kernel(board, tmp_path):

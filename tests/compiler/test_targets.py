@@ -42,7 +42,7 @@ def test_each_variant_says_whether_it_was_run(command, portable_package):
     ]
 
 
-@pytest.mark.parametrize("machine", ["x86-64-v2", "x86-64-v3", "x86-64-v4"])
+@pytest.mark.parametrize("machine", ["x86-64-v2", "x86-64-v3", "x86-64-v4", "x86-64-v4-vnni"])
 def test_each_machine_loads_its_fastest_variant(command, portable_package, monkeypatch, machine):
     require_target(machine)
     pretend_to_be(monkeypatch, machine)

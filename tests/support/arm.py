@@ -10,15 +10,16 @@ import pytest
 from tests.project.commands import build_wheel, copy_checkout, run
 
 C_LIBRARY = Path("/usr/aarch64-linux-gnu")
+PROCESSORS = {"aarch64": "cortex-a53", "aarch64-dotprod": "cortex-a76"}
 PYTHON_VERSION = "3.11"
 RUN_PACKAGE = """
 import sys
 import numpy as np
 from sdk import load_model
 
-package, threads, *files = sys.argv[1:]
+package, target, threads, *files = sys.argv[1:]
 with load_model(package, threads=int(threads)) as model:
-    assert model.target == "aarch64"
+    assert model.target == target
     for file in files:
         np.savez(file, **model.run(dict(np.load(file))))
 """
@@ -32,18 +33,18 @@ class ArmBoard:
         self._install_python()
         self._install_sightpack()
 
-    def python(self, *arguments):
-        emulator = ["qemu-aarch64", "-cpu", "cortex-a53", "-L", C_LIBRARY]
+    def python(self, *arguments, target="aarch64"):
+        emulator = ["qemu-aarch64", "-cpu", PROCESSORS[target], "-L", C_LIBRARY]
         libraries = ["-E", f"LD_LIBRARY_PATH={self._prefix / 'lib'}"]
         program = self._prefix / "bin" / "python"
         return run(*emulator, *libraries, program, "-I", *arguments, cwd=self._folder)
 
-    def run(self, package, *feeds, threads=2):
+    def run(self, package, *feeds, threads=2, target="aarch64"):
         """The package's outputs for each of the inputs."""
         files = [self._folder / f"tensors-{index}.npz" for index in range(len(feeds))]
         for file, tensors in zip(files, feeds):
             np.savez(file, **tensors)
-        self.python("-c", RUN_PACKAGE, package, threads, *files)
+        self.python("-c", RUN_PACKAGE, package, target, threads, *files, target=target)
         return [dict(np.load(file)) for file in files]
 
     def _install_python(self):

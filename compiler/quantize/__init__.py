@@ -1,0 +1,1 @@
+"""Moves convolutions and matrix products to the integer kernels."""

@@ -1,0 +1,79 @@
+"""Measures what each layer's rounding does to the model's last layers, and spares the worst."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from compiler.passes.values import Array, subgraphs
+from compiler.quantize.layers import work_of
+
+# The noise, as a share of the signal, up to which results rarely change.
+NOISE_LIMIT = 0.1
+# These pick rows by their numbers, so what follows them cannot be compared place by place.
+_PICKING = frozenset({"ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK", "Unique"})
+# Sparing a tiny layer is not free: its neighbours store floats for it.
+_LEAST_SHARE_OF_WORK = 0.005
+
+Watched = Sequence[Mapping[str, Array]]
+
+
+def comparable_layers(graph: ir.Graph, layers: Sequence[ir.Node]) -> list[ir.Node]:
+    """Those before any choice of rows, such as a two-stage detector's proposals."""
+    behind: set[ir.Node] = set()
+    for node in graph:
+        sources = (value.producer() for value in node.inputs if value is not None)
+        if node.op_type in _PICKING or subgraphs(node) or not behind.isdisjoint(sources):
+            behind.add(node)
+    return [layer for layer in layers if layer not in behind]
+
+
+def last_results(
+    graph: ir.Graph, layers: Collection[ir.Node], stored: Collection[ir.Value]
+) -> list[str]:
+    """The first stored float tensor behind each layer that leads to no other."""
+    leading: set[ir.Node] = set()
+    for node in reversed(graph):
+        if any(later in layers or later in leading for later in node.successors()):
+            leading.add(node)
+    names = []
+    for value in (layer.outputs[0] for layer in layers if layer not in leading):
+        while value not in stored and value.consumers():
+            value = value.consumers()[0].outputs[0]
+        if value in stored and value.dtype == ir.DataType.FLOAT:
+            names.append(str(value.name))
+    return list(dict.fromkeys(names))
+
+
+def noise_of(actual: Watched, expected: Watched) -> float:
+    """The error's root mean square over the standard deviation, averaged over the tensors."""
+    shares = []
+    for name in expected[0].keys() & actual[0].keys():
+        ours, theirs = (
+            np.concatenate([each[name].ravel() for each in side]).astype(np.float64)
+            for side in (actual, expected)
+        )
+        if ours.shape == theirs.shape and (finite := np.isfinite(theirs)).any():
+            signal = theirs[finite].var() or np.mean(theirs[finite] ** 2) or 1.0
+            shares.append(np.mean((ours[finite] - theirs[finite]) ** 2) / signal)
+    return float(np.nan_to_num(np.sqrt(np.mean(sorted(shares))), nan=np.inf)) if shares else 0.0
+
+
+def layers_to_spare(
+    layers: Sequence[ir.Node],
+    alone: Callable[[ir.Node], float],
+    without: Callable[[Collection[ir.Node]], float],
+) -> list[ir.Node]:
+    """The cheapest layers to keep in float, for the noise that they add, until the rest may stay.
+
+    ``alone`` is the noise with only that layer in integers, ``without`` with all but those.
+    """
+    least_work = sum(map(work_of, layers)) * _LEAST_SHARE_OF_WORK
+    ranked = sorted(layers, key=lambda layer: -(alone(layer) ** 2) / (work_of(layer) + least_work))
+    count = bisect.bisect_left(
+        range(len(ranked)), True, lo=1, key=lambda count: without(ranked[:count]) <= NOISE_LIMIT
+    )
+    return [layer for layer in layers if layer in ranked[:count]]

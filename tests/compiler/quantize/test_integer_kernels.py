@@ -1,0 +1,61 @@
+"""Models that arrive quantized, and through them the integer kernels."""
+
+import numpy as np
+import pytest
+
+from compiler import compile_model
+from sdk import load_model
+from sdk.package import Package
+from tests.compiler.operators.running import require_target
+from tests.compiler.quantize.layers import exact_answers, integer_layers, quantized_network
+from tests.support.graphs import Graph, mismatches, run_onnxruntime
+
+TARGETS = ("x86-64-v2", "x86-64-v3", "x86-64-v4", "x86-64-v4-vnni")
+
+
+def compile_and_count(g, folder, **options):
+    """The outputs, and how many layers ran on the integer kernels."""
+    package = compile_model(g.model(), folder / "m.sight", recipe="raw", progress=None, **options)
+    with load_model(package, threads=3) as model, Package(package) as opened:
+        quantization = opened.manifest.quantization
+        return model.run(g.feeds), quantization.integer_layers if quantization else 0
+
+
+def runs():
+    for seed, target in enumerate(TARGETS):
+        yield pytest.param(target, seed, 4, seed % 2 == 0)
+        for is_open in (False, True):
+            yield pytest.param(
+                target, 10 + seed + 10 * is_open, 32, is_open, marks=pytest.mark.full
+            )
+
+
+@pytest.mark.parametrize(("target", "seed", "count", "is_open"), list(runs()))
+def test_sums_of_bytes_are_exact(tmp_path, target, seed, count, is_open):
+    require_target(target)
+    g = integer_layers(seed, count, is_open)
+    actual, layers = compile_and_count(g, tmp_path, target=target, verify=False)
+    assert layers == count
+    assert not mismatches(g.model(), actual, exact_answers(g))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_qdq_model_runs_on_them_and_verifies(tmp_path, command, dtype):
+    g = quantized_network(dtype)
+    actual, layers = compile_and_count(g, tmp_path)
+    assert layers == 3
+    assert not mismatches(g.model(), actual, run_onnxruntime(g.model(), g.feeds))
+    assert command("check", tmp_path / "m.sight").status == 0
+    assert "Layers in int8: 3, as the source" in command("inspect", tmp_path / "m.sight").out
+
+
+def test_layers_that_bytes_cannot_hold_stay_in_float(tmp_path):
+    g = Graph()
+    pixels = g.Cast(g.input(1, 8, 5, 5, dtype=np.uint8, low=0, high=256), to=1)
+    whole = np.float32(g.rng.integers(-100, 100, (4, 8, 1, 1)))
+    too_wide = g.Clip(g.Round(g.Mul(pixels, 1.5)), 0.0, 256.0)
+    sources = too_wide, g.Add(pixels, 0.5), g.Add(pixels, 1.0), g.Clip(pixels, 0.5, 9.0)
+    g.output(*(g.Conv(source, whole) for source in sources), g.Conv(pixels, g.weights(4, 8, 1, 1)))
+    actual, layers = compile_and_count(g, tmp_path)
+    assert layers == 0
+    assert not mismatches(g.model(), actual, run_onnxruntime(g.model(), g.feeds))

@@ -38,6 +38,7 @@ def ratio_chart(ratios: Mapping[str, Mapping[int, float]]) -> str:
         for row, figures in enumerate(ratios.values()):
             y, length = _TOP + row * pitch + column * _BAR, figures[threads] * unit
             parts.append(_box(_LEFT, y, length, _BAR - 1, colour))
+            parts.append(_box(_LEFT + length + 1, y, 28, _BAR, "#fff"))  # Hides the grid.
             parts.append(
                 _text(_LEFT + length + 4, y + 9, f"{figures[threads]:.2f}", 'font-size="10"')
             )

@@ -18,6 +18,9 @@ from compiler.lowering.program import Step, layers_of
 from compiler.shapes import known_shape
 from compiler.targets import Target
 
+_CONVOLUTIONS = ("Conv", "ConvTranspose", "IntegerConv")
+_PRODUCTS = ("MatMul", "IntegerMatMul")
+
 
 class Profiling:
     def __init__(
@@ -44,13 +47,13 @@ class Profiling:
 
 def count_operations(node: ir.Node) -> Dim:
     """The multiplications and additions in the definition of a convolution or a product."""
-    if node.op_type not in ("Conv", "ConvTranspose", "MatMul"):
+    if node.op_type not in (*_CONVOLUTIONS, *_PRODUCTS):
         return 0
     data, weights = (shape_of(value) for value in node.inputs[:2] if value is not None)
     result = shape_of(node.outputs[0])
-    if node.op_type == "MatMul":
+    if node.op_type in _PRODUCTS:
         return dims.product([2, *result, data[-1]])
-    return dims.product([2, *(result if node.op_type == "Conv" else data), *weights[1:]])
+    return dims.product([2, *(data if node.op_type == "ConvTranspose" else result), *weights[1:]])
 
 
 def _describe(nodes: Sequence[ir.Node], kernels: Sequence[Kernel]) -> dict[str, object]:
@@ -64,7 +67,7 @@ def _describe(nodes: Sequence[ir.Node], kernels: Sequence[Kernel]) -> dict[str, 
 
 
 def _operator(node: ir.Node) -> str:
-    if node.op_type not in ("Conv", "ConvTranspose") or node.inputs[1] is None:
+    if node.op_type not in _CONVOLUTIONS or node.inputs[1] is None:
         return node.op_type
     window = (str(size) if dims.is_static(size) else "?" for size in shape_of(node.inputs[1])[2:])
     return f"{node.op_type} {'x'.join(window)}"

@@ -59,6 +59,18 @@ def test_open_sizes_are_counted_as_they_were_in_the_call(compiled):
             assert profile.gflop * 1e9 == pytest.approx(operations(batch * height * width))
 
 
+def test_integer_layers_are_counted_as_float_ones(tmp_path):
+    g = Graph()
+    x = g.Conv(g.input(1, 16, 6, 6, name="x"), g.weights(16, 16, 3, 3))
+    model = g.output(g.MatMul(g.Flatten(x), g.weights(256, 16))).model()
+    feeds = {"x": np.random.default_rng(0).random((1, 16, 6, 6), np.float32)}
+    options = {"recipe": "raw", "precision": "int8", "inputs": feeds, "progress": None}
+    with load_model(compile_model(model, tmp_path / "m.sight", **options)) as loaded:
+        layers = loaded.profile(feeds, runs=1).layers
+    counted = {layer.operators[0]: round(layer.gflop * 1e9) for layer in layers if layer.gflop}
+    assert counted == {"IntegerConv 3x3": 2 * 256 * 144, "IntegerMatMul": 2 * 256 * 16}
+
+
 def test_a_loop_counts_every_turn_and_one_that_never_ran_is_not_listed(tmp_path):
     looping = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21]>
         g (int64 n, float[3, 3] x) => (float[3, 3] y) {

@@ -61,8 +61,8 @@ class KernelBuilder:
     def __init__(self, name: str, target: Target) -> None:
         self.name = name
         self.target = target
-        self._threads = tirx.Var("threads", "int64")
-        self._parameters = [self._threads]
+        self.threads = tirx.Var("threads", "int64")
+        self._parameters = [self.threads]
         self._arguments: list[Address | Dim] = []
         self._sizes: dict[Dim, Index] = {}
         self._declarations: list[tirx.Stmt] = []
@@ -209,10 +209,10 @@ class KernelBuilder:
             yield 0, tasks
             return
         thread = tirx.Var("thread", "int64")
-        with self._block(lambda body: _for(thread, self._threads, tirx.ForKind.PARALLEL, body)):
-            first = self.let(tirx.truncdiv(thread * tasks, self._threads))
+        with self._block(lambda body: _for(thread, self.threads, tirx.ForKind.PARALLEL, body)):
+            first = self.let(tirx.truncdiv(thread * tasks, self.threads))
             self._in_parallel = True
-            yield first, self.let(tirx.truncdiv((thread + 1) * tasks, self._threads) - first)
+            yield first, self.let(tirx.truncdiv((thread + 1) * tasks, self.threads) - first)
             self._in_parallel = False
 
     @contextmanager

@@ -9,7 +9,10 @@ from functools import partial
 from compiler.dims import Dim, ceil_div, is_static
 from compiler.kernels.builder import Kernel, KernelBuilder, count_all
 from compiler.kernels.cpu.convolution_plan import ConvolutionPlan
+from compiler.kernels.cpu.cuts import Cuts
+from compiler.kernels.cpu.fetching import Fetcher, Progress
 from compiler.kernels.cpu.staging import Patch, stage_pixels, stage_planes
+from compiler.kernels.cpu.tiles import multiply_add, unrolling, zeroed_tile
 from compiler.kernels.epilogue import Epilogue, Writer
 from compiler.kernels.expressions import (
     Expr,
@@ -19,13 +22,11 @@ from compiler.kernels.expressions import (
     maximum,
     minimum,
     select,
-    splat,
 )
-from compiler.kernels.memory import Register, Tensor
+from compiler.kernels.memory import Tensor
 from compiler.targets import Target
 from compiler.views import View
 
-_CACHE_LINE = 64
 _MOST_PLANES = 4
 
 
@@ -52,7 +53,6 @@ class _Convolution:
         self.kernel = kernel
         self.plan = plan
         self.dtype = source.dtype
-        self.itemsize = source.itemsize
         self.source = kernel.bind(source)
         self.weights = kernel.bind(weights)
         self.writer = Writer(kernel, epilogue)
@@ -68,21 +68,26 @@ class _Convolution:
             and not self.columns.unfolded
         )
         self.band_tiles = self.columns.outputs // plan.pixels
+        self.fetcher = Fetcher(kernel, plan, self.source, self.weights, self.writer)
         self.tile_sizes = _tile_sizes(epilogue.output.shape[-2], plan.pixels)
 
     def write(self) -> None:
         kernel, plan = self.kernel, self.plan
         *batch, height, width, filters = self.writer.output.shape
-        bands = [*batch, ceil_div(height, self.rows.outputs), ceil_div(width, self.columns.outputs)]
-        counts = [*bands, ceil_div(filters, plan.panel)]
+        panels = ceil_div(filters, plan.panel)
+        down = Cuts.of(height, self.rows.outputs)
+        across = Cuts.of(width, self.columns.outputs, plan.pixels if is_static(width) else 1)
+        if plan.splits_bands and isinstance(height, int) and height == 1:
+            across = across.for_threads(kernel, count_all([*batch, panels]))
+        elif plan.splits_bands:
+            down = down.for_threads(kernel, count_all([*batch, across.parts, panels]))
+        counts = [*batch, down.parts, across.parts, panels]
         with kernel.share(count_all(counts), self.work) as (first_task, tasks):
             self._allocate()
             with kernel.loop(tasks, first_task) as task:
                 *image, band_row, band_column, panel = kernel.unravel(task, counts)
                 patch = Patch(
-                    image,
-                    *kernel.even_block_of(band_row, self.rows.outputs, height),
-                    *kernel.even_block_of(band_column, self.columns.outputs, width),
+                    image, *down.part(kernel, band_row), *across.part(kernel, band_column)
                 )
                 if plan.staged:
                     # A thread's tasks are consecutive, so a band is staged once for all panels.
@@ -142,7 +147,8 @@ class _Convolution:
                 with kernel.loop(pixels if count == 1 < plan.pixels else 1) as first:
                     window = self._window(patch, chunk, row, column + first)
                     place = sums + first * plan.panel
-                    self._accumulate(count, window, (*patch.batch, panel), chunk, place, number)
+                    at = Progress(patch, panel, chunk, row, column, number)
+                    self._accumulate(count, window, at, place)
 
             accumulate(self.tile_sizes)
             with kernel.when(equal(chunk, self.chunks - 1)):
@@ -171,74 +177,36 @@ class _Convolution:
         steps = (columns.output_step, rows.tap_step * columns.extent, columns.tap_step)
         return Tensor(self.band, start, (), (*(s * pixel_step for s in steps), channel_step))
 
-    def _accumulate(
-        self,
-        pixels: int,
-        window: Tensor,
-        panel: Sequence[Index],
-        chunk: Index,
-        sums: Index,
-        tile_number: Index,
-    ) -> None:
-        """Adds one chunk to a tile: each input value is broadcast against a row of weights."""
+    def _accumulate(self, pixels: int, window: Tensor, at: Progress, sums: Index) -> None:
+        """Adds one chunk to a tile."""
         kernel, plan = self.kernel, self.plan
-        zero = constant(0, self.dtype, plan.lanes)
-        tile = [[kernel.register(zero) for _ in range(plan.vectors)] for _ in range(pixels)]
-        places = [
-            (register, sums + (pixel * plan.panel + vector * plan.lanes))
-            for pixel, registers in enumerate(tile)
-            for vector, register in enumerate(registers)
-        ]
+        tile = zeroed_tile(kernel, self.dtype, pixels, plan.vectors, plan.lanes)
+        totals = [total for pixel in tile for total in pixel]
         if self.chunks > 1:
-            with kernel.when(chunk > 0):
-                for register, place in places:
-                    register.set(self.sums.load(place, plan.lanes))
+            with kernel.when(at.chunk > 0):
+                for place, total in enumerate(totals):
+                    total.set(self.sums.load(sums + place * plan.lanes, plan.lanes))
 
         tap_rows, tap_columns = self.rows.slide.taps, self.columns.slide.taps
-        chunk_steps = tap_rows * tap_columns * self.chunk
-        unroll = self._unroll() if pixels in self.tile_sizes[:2] else 1
+        first_step = at.chunk * (tap_rows * tap_columns * self.chunk)
+        unroll = unrolling(self.chunk) if pixels in self.tile_sizes[:2] else 1
         with (
             kernel.loop(tap_rows) as tap_row,
             kernel.loop(tap_columns) as tap_column,
             kernel.loop(self.chunk // unroll) as turn,
         ):
-            step = kernel.let((tap_row * tap_columns + tap_column) * self.chunk + turn * unroll)
+            turns = kernel.let((tap_row * tap_columns + tap_column) * (self.chunk // unroll) + turn)
             inputs = kernel.let(window.offset_of([0, tap_row, tap_column, turn * unroll]))
-            weights = kernel.let(self.weights.offset_of([*panel, chunk * chunk_steps + step, 0]))
-            if plan.streams_weights and is_static(chunk_steps):
-                following = self.weights.offset_of([*panel, (chunk + 1) * chunk_steps, 0])
-                self._prefetch(following, tile_number * chunk_steps + step, unroll)
+            index = [*at.patch.batch, at.panel, first_step + turns * unroll, 0]
+            weights = kernel.let(self.weights.offset_of(index))
+            self.fetcher.fetch(at, pixels, turns, unroll)
             for channel in range(unroll):
-                self._multiply(
-                    tile,
-                    replace(window, offset=inputs + channel * window.strides[-1]),
-                    weights + channel * self.weights.strides[-2],
-                )
-        for register, place in places:
-            self.sums.store(place, register.get())
-
-    def _multiply(self, tile: list[list[Register]], window: Tensor, weights: Index) -> None:
-        kernel, lanes = self.kernel, self.plan.lanes
-        row = [
-            kernel.let(self.weights.memory.load(weights + vector * lanes, lanes))
-            for vector in range(self.plan.vectors)
-        ]
-        for pixel, registers in enumerate(tile):
-            value = kernel.let(splat(window.load([pixel, 0, 0, 0]), lanes))
-            for register, weight in zip(registers, row, strict=True):
-                register.set(value * weight + register.get())
-
-    def _prefetch(self, following: Index, steps_done: Index, unroll: int) -> None:
-        """Fetches the next chunk's weights at an even pace over the tiles of this band."""
-        per_step = ceil_div(self.plan.panel, self.rows.outputs * self.band_tiles)
-        line = _CACHE_LINE // self.itemsize
-        for ahead in range(0, per_step * unroll, line):
-            self.weights.memory.prefetch(following + steps_done * per_step + ahead)
-
-    def _unroll(self) -> int:
-        if not is_static(self.chunk):
-            return 1
-        return next(count for count in (4, 3, 2, 1) if self.chunk % count == 0)
+                moved = replace(window, offset=inputs + channel * window.strides[-1])
+                values = [moved.load([pixel, 0, 0, 0]) for pixel in range(pixels)]
+                row = weights + channel * self.weights.strides[-2]
+                multiply_add(kernel, tile, values, self.weights.memory, row)
+        for place, total in enumerate(totals):
+            self.sums.store(sums + place * plan.lanes, total.get())
 
     def _finish(self, corner: list[Index], pixels: Index, panel: Index, sums: Index) -> None:
         kernel, plan = self.kernel, self.plan

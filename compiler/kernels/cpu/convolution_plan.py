@@ -35,7 +35,12 @@ class ConvolutionPlan:
     chunk: int
     band: tuple[BandAxis, BandAxis]
     staged: bool
+    # Whether the weights are so few that threads may as well take more and smaller bands.
+    splits_bands: bool
+    # What comes from beyond the first-level cache, and is fetched ahead.
     streams_weights: bool
+    streams_source: bool
+    streams_output: bool
 
     @property
     def panel(self) -> int:
@@ -74,7 +79,10 @@ def plan_convolution(
         chunk=chunk,
         band=plan_band(slides, (height, width), pixels, pixel_budget),
         staged=_needs_staging(source, output, slides, single_tile),
+        splits_bands=weight_bytes <= target.l2_bytes // 2,
         streams_weights=weight_bytes > target.l1_bytes,
+        streams_source=estimate(source.size) * itemsize > target.l1_bytes,
+        streams_output=estimate(output.size) * itemsize > target.l1_bytes,
     )
 
 

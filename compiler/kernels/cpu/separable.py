@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from compiler.dims import ceil_div, round_up
 from compiler.kernels.builder import Kernel, KernelBuilder, count_all
+from compiler.kernels.cpu.fetching import fetch_share, is_dense
 from compiler.kernels.cpu.separable_plan import Layer, SeparablePlan, Tile
 from compiler.kernels.cpu.staging import Patch
 from compiler.kernels.cpu.tiles import multiply_add, unrolling, zeroed_tile
@@ -165,7 +166,8 @@ class _Separable:
         """A tile's totals and a row of taps stay in registers, so each input is loaded once."""
         kernel, lanes, pixels = self.kernel, self.plan.lanes, self.plan.window_pixels
         columns = self.columns
-        with kernel.loop(self.blocks) as block, kernel.loop(ceil_div(patch.width, pixels)) as tile:
+        tiles = kernel.let(ceil_div(patch.width, pixels))
+        with kernel.loop(self.blocks) as block, kernel.loop(tiles) as tile:
             channel, column = kernel.let(block * lanes), kernel.let(tile * pixels)
             totals = [kernel.register(self.zero) for _ in range(pixels)]
             with kernel.loop(self.rows.taps) as tap_row:
@@ -180,6 +182,7 @@ class _Separable:
                     for pixel, total in enumerate(totals):
                         if 0 <= (tap := at - pixel * columns.stride) < columns.taps:
                             total.set(value * taps[tap] + total.get())
+                self._fetch(patch, (block * tiles + tile) * self.rows.taps + tap_row)
             for first in range(0, pixels, SIDE_BY_SIDE):
                 values = [total.get() for total in totals[first : first + SIDE_BY_SIDE]]
                 group = [column + (first + n) for n in range(len(values))]
@@ -189,6 +192,18 @@ class _Separable:
                     values = self.narrow[1].values(indices, values, lanes)
                 for x, value in zip(group, values, strict=True):
                     self.slid.store(x * self.pitch + channel, value)
+
+    def _fetch(self, patch: Patch, turn: Index) -> None:
+        """One turn's share of the next source rows, and of the row that is about to be written."""
+        kernel, rows, columns = self.kernel, self.rows, self.columns
+        turns = self.blocks * ceil_div(self.plan.strip, self.plan.window_pixels) * rows.taps
+        below = patch.top * rows.stride + rows.taps - kernel.size(rows.padding)
+        sources = [(self.source, below + row, columns.stride) for row in range(rows.stride)]
+        for tensor, y, stride in (*sources, (self.writer.output, patch.top, 1)):
+            if is_dense(tensor):
+                start = tensor.offset_of([*patch.batch, y, patch.left * stride, 0])
+                length = self.plan.strip * stride * tensor.strides[-2]
+                fetch_share(tensor, start, length, turn, turns)
 
     def _write_out(self, patch: Patch) -> None:
         kernel, tile = self.kernel, self.plan.narrowing

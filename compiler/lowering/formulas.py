@@ -14,6 +14,7 @@ from tvm import tirx
 
 from compiler.kernels import functions
 from compiler.kernels.builder import KernelBuilder
+from compiler.kernels.cpu.bytes import nearest_byte
 from compiler.kernels.expressions import (
     Expr,
     at_least,
@@ -22,7 +23,6 @@ from compiler.kernels.expressions import (
     element_type,
     is_nan,
     like,
-    reinterpret,
     select,
 )
 from compiler.lowering.nodes import attribute, constant_of, dtype_of_value, kind_of
@@ -172,11 +172,7 @@ def _shrink(site: Site, x: Expr) -> Expr:
 
 
 def _to_byte(site: Site, x: Expr, per_unit: Expr) -> Expr:
-    """Adding 1.5 * 2 ** 23 rounds a float, and leaves the whole number in its low bits."""
-    rounder = np.float32(1.5 * 2**23)
-    bits = site.let(reinterpret(x * per_unit + (float(rounder) + site.number("zero", 0)), "int32"))
-    lowest = int(rounder.view(np.int32))
-    return cast(tirx.min(tirx.max(bits, like(lowest, bits)), like(lowest + 255, bits)), "uint8")
+    return nearest_byte(site.kernel, site.let(x * per_unit + site.number("zero", 0)))
 
 
 FORMULAS: dict[str, Callable[..., Expr]] = {

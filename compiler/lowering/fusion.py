@@ -88,6 +88,8 @@ def _only_reader(node: ir.Node, group_of: dict[ir.Node, Group]) -> Group | None:
     """The group whose elementwise nodes are all that read this node, element for element."""
     if len(node.outputs) != 1 or node.outputs[0].is_graph_output():
         return None
+    if node.op_type == "ToByte":  # It is there to make what is stored small.
+        return None
     value = node.outputs[0]
     readers = {group_of.get(consumer) for consumer in value.consumers()}
     group = readers.pop() if len(readers) == 1 else None

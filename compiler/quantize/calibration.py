@@ -12,11 +12,19 @@ from compiler import dims
 from compiler.passes.spans import spans_of
 from compiler.passes.values import Array, attribute, operand, shape_of
 from compiler.quantize.families import Grid, families_of, moved_from
-from compiler.quantize.layers import IntegerWeights, bias_of, channel_axis, filters_of
+from compiler.quantize.layers import (
+    IntegerWeights,
+    bias_of,
+    channel_axis,
+    filters_of,
+    waiting_layers,
+)
 
 _LARGEST_BYTE, _LARGEST_WEIGHT = 255, 127
 # A channel that was quiet on a few pictures may not be on the next.
 _LEAST_SHARE_OF_WIDEST = 1 / 256
+# Scales for as few as a picture has would make vectors that short.
+_LEAST_CHANNELS = 5
 
 
 @dataclass
@@ -35,11 +43,11 @@ class Calibration:
         self._axes: dict[ir.Value, int | None] = {}
         for family in self._families:
             self._axes.update(_channel_axes(family, layers) or dict.fromkeys(family))
+        self._waiting = waiting_layers(layers)
+        for layer in self._waiting:
+            self._families.append([layer.outputs[0]])
+            self._axes[layer.outputs[0]] = channel_axis(layer)
         self._seen: dict[ir.Value, _Seen] = {}
-
-    @property
-    def tensors(self) -> list[ir.Value]:
-        return list(self._axes)
 
     def observe(self, tensors: Mapping[ir.Value, Array]) -> None:
         for value, axis in self._axes.items():
@@ -78,9 +86,9 @@ class Calibration:
                 grids[value] = Grid(scales[value], zero, self._axes[value])
         return grids
 
-    def weights(self, layer: ir.Node, grid: Grid) -> IntegerWeights:
+    def weights(self, layer: ir.Node, grids: Mapping[ir.Value, Grid]) -> IntegerWeights:
         """The input's scales go into the weights, and what rounding them adds on average, out."""
-        filters = filters_of(layer)
+        filters, grid = filters_of(layer), grids[operand(layer, 0)]
         groups, _, channels, _ = filters.shape
 
         def per_channel(numbers: Array) -> Array:
@@ -94,7 +102,9 @@ class Calibration:
         seen = self._seen[operand(layer, 0)]
         mean_steps = per_channel(seen.total / seen.count / grid.scale)
         drift = ((steps * scale - scaled) * mean_steps).sum((2, 3))
-        return IntegerWeights(steps.astype(np.int8), scale.reshape(-1), bias_of(layer) - drift)
+        stored_as = grids.get(layer.outputs[0]) if layer in self._waiting else None
+        bias = bias_of(layer) - drift
+        return IntegerWeights(steps.astype(np.int8), scale.reshape(-1), bias, None, stored_as)
 
 
 def _fit(low: Array, high: Array) -> tuple[Array, int]:
@@ -116,6 +126,8 @@ def _fit(low: Array, high: Array) -> tuple[Array, int]:
 def _channel_axes(family: list[ir.Value], layers: Sequence[ir.Node]) -> dict[ir.Value, int] | None:
     """Where each member has the layers' channels. None if they cannot be followed."""
     wanted = [(operand(n, 0), channel_axis(n)) for n in layers if operand(n, 0) in family]
+    if any(dims.estimate(shape_of(value)[axis]) < _LEAST_CHANNELS for value, axis in wanted):
+        return None
     axes: dict[ir.Value, int] = {}
     while wanted:
         value, axis = wanted.pop()

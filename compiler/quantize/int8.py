@@ -66,9 +66,7 @@ def quantize(
             expected.append(_named(tensors, watched))
     grids = calibration.grids()
     weights = {
-        layer: calibration.weights(layer, grids[operand(layer, 0)])
-        for layer in layers
-        if operand(layer, 0) in grids
+        layer: calibration.weights(layer, grids) for layer in layers if operand(layer, 0) in grids
     }
     if not weights:
         raise CompileError(

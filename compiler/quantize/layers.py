@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,13 +13,16 @@ from compiler.passes.values import (
     Array,
     attribute,
     constant,
+    has_one_use,
     is_resolved,
     kind,
     operand,
+    operands,
     optional_operand,
     rank_of,
     size_of,
 )
+from compiler.quantize.families import Grid
 
 # Narrower groups, such as a depthwise convolution's, leave most of a vector empty.
 _LEAST_GROUP_CHANNELS = 8
@@ -35,11 +39,18 @@ class IntegerWeights:
     scale: Array
     bias: Array
     shift: Array | None = None
+    # For a result that has to wait in memory.
+    stored_as: Grid | None = None
 
 
 def find_layers(graph: ir.Graph) -> list[ir.Node]:
     """Those outside loops and branches whose weights are constant."""
     return [node for node in graph if kind(node) in ("Conv", "MatMul") and _fits(node)]
+
+
+def layers_to_calibrate(graph: ir.Graph) -> list[ir.Node]:
+    """A single filter gains nothing, and is often exact arithmetic, as in decoding boxes."""
+    return [layer for layer in find_layers(graph) if bias_of(layer).size > 1]
 
 
 def _fits(node: ir.Node) -> bool:
@@ -55,6 +66,20 @@ def _fits(node: ir.Node) -> bool:
     groups, _, channels, taps = filters_of(node).shape
     is_narrow = groups > 1 and channels < _LEAST_GROUP_CHANNELS
     return not is_narrow and channels * taps <= _MOST_PRODUCTS and bool(np.isfinite(weights).all())
+
+
+def waiting_layers(layers: Sequence[ir.Node]) -> list[ir.Node]:
+    """Those whose result is only added to a later layer's, as a projection shortcut's is."""
+    places = {layer: place for place, layer in enumerate(layers)}
+
+    def waits(layer: ir.Node) -> bool:
+        (result,) = layer.outputs
+        if not has_one_use(result) or kind(reader := result.consumers()[0]) != "Add":
+            return False
+        others = (value.producer() for value in operands(reader))
+        return any(other in places and places[other] > places[layer] for other in others if other)
+
+    return list(filter(waits, layers))
 
 
 def filters_of(layer: ir.Node) -> Array:

@@ -54,7 +54,7 @@ def rewrite_layers(
         if moved_from(value):
             as_bytes[value] = _moved(graph, value, as_bytes)
         else:
-            as_bytes[value] = _quantized(graph, value, grids[value])
+            as_bytes[value] = _quantized(graph, value, grids[value], value in floats)
         for reader, position in () if value in floats else readers:
             # Each reader gets its own copy, which joins its kernel.
             real = _dequantized(Builder(graph, reader), as_bytes[value], grids[value], value)
@@ -118,11 +118,15 @@ def _elementwise(build: Builder, op_type: str, value: ir.Value, other: Operand) 
     return build.shaped(shape_of(value), op_type, value, other)
 
 
-def _quantized(graph: ir.Graph, value: ir.Value, grid: Grid) -> ir.Value:
+def _quantized(graph: ir.Graph, value: ir.Value, grid: Grid, is_kept: bool) -> ir.Value:
     """Made just before the value's first reader, and so before those that read it back."""
     build = Builder(graph, next(node for node in graph if value in node.inputs))
-    if grid.zero == 0 and (relu := producer(value, "Relu")) and len(value.uses()) == 1:
+    if grid.zero == 0 and (relu := producer(value, "Relu")) and not is_kept:
         value = operand(relu, 0)  # The lowest byte stands for 0.
+    return _to_byte(build, value, grid)
+
+
+def _to_byte(build: Builder, value: ir.Value, grid: Grid) -> ir.Value:
     per_unit = _along(1 / grid.scale, grid.axis, rank_of(value)).astype(np.float32)
     node = build.node("ToByte", build.cast(value, _FLOAT), per_unit, zero=grid.zero)
     return _typed(node, _BYTE, shape_of(value))
@@ -169,4 +173,7 @@ def _layer(
         total = _elementwise(build, "Add", sums(weights.steps), shifted)
     real = build.cast(total, dtype_of(layer.outputs[0]))
     real = _applied(build, "Mul", real, weights.scale, axis, neutral=1)
-    return _applied(build, "Add", real, weights.bias, axis, neutral=0)
+    real = _applied(build, "Add", real, weights.bias, axis, neutral=0)
+    if (grid := weights.stored_as) is None:
+        return real
+    return _dequantized(build, _to_byte(build, real, grid), grid, real)

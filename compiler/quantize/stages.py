@@ -21,7 +21,7 @@ from compiler.progress import Progress
 from compiler.quantize.agreement import agreement
 from compiler.quantize.families import members_of
 from compiler.quantize.int8 import quantize
-from compiler.quantize.layers import find_layers
+from compiler.quantize.layers import layers_to_calibrate
 from compiler.quantize.recognize import recognize_quantized_layers
 from compiler.targets import host_target
 from compiler.verification import Verdict, verify
@@ -57,7 +57,7 @@ def needs_calibration(
     """A partly quantized model's float layers are calibrated if there is something to do it on."""
     if options.precision != "int8":
         return False
-    has_layers = bool(find_layers(source.model.graph))
+    has_layers = bool(layers_to_calibrate(source.model.graph))
     has_samples = bool(options.images) or options.inputs is not None
     if source.quantized or (own is not None and not (has_layers and has_samples)):
         say("The model is quantized already, so --precision int8 changes nothing.")
@@ -103,7 +103,9 @@ class Int8Compile:
             ]
             if recipe is not None:
                 samples += [partial(picture_inputs, floats, recipe.preprocess, p) for p in pictures]
-            done = quantize(source.model, find_layers(graph), in_floats, recipe, samples, self._say)
+            done = quantize(
+                source.model, layers_to_calibrate(graph), in_floats, recipe, samples, self._say
+            )
             self.graph, self._traceable = done.graph, {done.traceable.target: done.traceable}
             self._real = [sample() for sample in spread(samples, _VERIFIED_CALIBRATION_INPUTS)]
             with done.traceable.start() as integers:
@@ -137,7 +139,7 @@ class Int8Compile:
 @contextmanager
 def _for_calibration(graph: ir.Graph) -> Iterator[None]:
     """Meanwhile builds store whatever layers read, and use plain sums, which compile faster."""
-    usual, observed = scheduler_of(graph), members_of(graph, find_layers(graph))
+    usual, observed = scheduler_of(graph), members_of(graph, layers_to_calibrate(graph))
     keep_to_plain_sums(graph)
     for value in observed:
         value.meta[OBSERVED] = True

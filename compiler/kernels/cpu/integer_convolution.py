@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from compiler.dims import ceil_div
+from compiler.dims import ceil_div, is_static
 from compiler.kernels.builder import Kernel, KernelBuilder, count_all
 from compiler.kernels.cpu.integer_plan import CACHE_LINE, IntegerPlan
 from compiler.kernels.cpu.staging import Patch, stage_pixels
 from compiler.kernels.epilogue import Epilogue, Writer
 from compiler.kernels.expressions import Index, cast, constant, equal, minimum
-from compiler.kernels.memory import Register
+from compiler.kernels.memory import Register, Tensor
 from compiler.targets import Target
 from compiler.views import View
-
-_MOST_UNROLLED_PRODUCTS = 64
 
 
 def integer_convolution(
@@ -54,6 +52,8 @@ class _IntegerConvolution:
         self.panel_bytes = packed[0].shape[-1]
         self.step_bytes = plan.panel * plan.dot.depth
         self.band_tiles = self.columns.outputs // plan.pixels
+        width = epilogue.output.shape[-2]
+        self.has_whole_tiles = not plan.staged or (is_static(width) and width % plan.pixels == 0)
         self.work = epilogue.output.size * (self.panel_bytes // self.step_bytes + 8) // plan.lanes
 
     def write(self) -> None:
@@ -64,7 +64,7 @@ class _IntegerConvolution:
         with kernel.share(count_all(counts), self.work) as (first_task, tasks):
             self.sums = kernel.scratch("int32", plan.pixels * plan.panel)
             staged = self.rows.extent * self.columns.extent * plan.pitch
-            self.band = kernel.scratch(self.dot.input_type, staged)
+            self.band = kernel.scratch(self.dot.input_type, staged if plan.staged else 1)
             with kernel.loop(tasks, first_task) as task:
                 *image, band_row, band_column, panel = kernel.unravel(task, counts)
                 patch = Patch(
@@ -75,11 +75,30 @@ class _IntegerConvolution:
                 # A row's last tile is computed whole, and only its real pixels are written.
                 tiles = kernel.let(ceil_div(patch.width, plan.pixels))
                 # A thread's tasks are consecutive, so a band is staged once for all panels.
-                with kernel.when(equal(minimum(panel, task - first_task), 0)):
+                with kernel.when(plan.staged and equal(minimum(panel, task - first_task), 0)):
                     self._stage(replace(patch, width=tiles * plan.pixels))
                 with kernel.loop(patch.height) as row, kernel.loop(tiles) as tile:
-                    self._sum_tile([*image, panel], row, tile)
-                    self._finish(patch, panel, row, kernel.let(tile * plan.pixels))
+                    column = kernel.let(tile * plan.pixels)
+                    if not plan.staged:
+                        column = kernel.let(minimum(column, patch.width - plan.pixels))
+                    window = self._window(patch, row, column)
+                    self._sum_tile([*image, panel], window, row * self.band_tiles + tile)
+                    self._finish(patch, panel, row, column)
+
+    def _window(self, patch: Patch, row: Index, column: Index) -> Tensor:
+        """A tile's inputs, indexed by pixel, tap row and tap column."""
+        if not self.plan.staged:
+            start = self.source.offset_of([*patch.batch, patch.top + row, patch.left + column, 0])
+            steps = (self.source.strides[-2], 0, 0)
+            return Tensor(self.source.memory, self.kernel.let(start), (), steps)
+        rows, columns, pitch = self.rows, self.columns, self.plan.pitch
+        pixel = row * (rows.output_step * columns.extent) + column * columns.output_step
+        steps = (
+            columns.output_step * pitch,
+            rows.tap_step * columns.extent * pitch,
+            columns.tap_step * pitch,
+        )
+        return Tensor(self.band, self.kernel.let(pixel * pitch), (), steps)
 
     def _stage(self, patch: Patch) -> None:
         """Channels that only fill a dot's depth get any number: their weights are 0."""
@@ -104,40 +123,39 @@ class _IntegerConvolution:
 
         stage_pixels(kernel, self.source, plan.band, patch, copy_pixel)
 
-    def _sum_tile(self, panel: list[Index], row: Index, tile: Index) -> None:
+    def _sum_tile(self, panel: list[Index], window: Tensor, tile: Index) -> None:
         kernel, plan, rows, columns = self.kernel, self.plan, self.rows, self.columns
         starts = [
             kernel.let(self.starts.load([*panel, vector * plan.lanes], plan.lanes))
             for vector in range(plan.vectors)
         ]
         totals = [[kernel.register(start) for start in starts] for _ in range(plan.pixels)]
-        corner = row * (rows.output_step * columns.extent)
-        corner = kernel.let(corner + tile * (plan.pixels * columns.output_step))
         first_weight = kernel.let(self.weights.offset_of([*panel, 0]))
 
         runs, steps = columns.slide.taps, plan.channels // self.dot.depth
         if columns.tap_step == 1 and plan.pitch == plan.channels:
             runs, steps = 1, runs * steps  # A row of taps lies in one piece.
-        most = max(_MOST_UNROLLED_PRODUCTS // (plan.pixels * plan.vectors), 1)
-        unroll = max(count for count in range(1, min(most, 4) + 1) if steps % count == 0)
+        unroll = max(count for count in range(1, plan.most_unrolled + 1) if steps % count == 0)
         with (
             kernel.loop(rows.slide.taps) as tap_row,
             kernel.loop(runs) as run,
             kernel.loop(steps // unroll) as turn,
         ):
-            pixel = corner + tap_row * (rows.tap_step * columns.extent) + run * columns.tap_step
-            inputs = kernel.let(pixel * plan.pitch + turn * (unroll * self.dot.depth))
+            inputs = window.offset_of([0, tap_row, run]) + turn * (unroll * self.dot.depth)
+            inputs = kernel.let(inputs)
             step = kernel.let((tap_row * runs + run) * steps + turn * unroll)
             if plan.streams_weights:
-                self._prefetch(first_weight, row * self.band_tiles + tile, step, unroll)
+                self._prefetch(first_weight, tile, step, unroll)
             for later in range(unroll):
                 weights = first_weight + (step + later) * self.step_bytes
-                self._multiply(totals, inputs + later * self.dot.depth, weights)
+                self._multiply(
+                    totals, replace(window, offset=inputs + later * self.dot.depth), weights
+                )
         for pixel, registers in enumerate(totals):
             for vector, total in enumerate(registers):
                 self.sums.store(pixel * plan.panel + vector * plan.lanes, total.get())
 
-    def _multiply(self, totals: list[list[Register]], inputs: Index, weights: Index) -> None:
+    def _multiply(self, totals: list[list[Register]], window: Tensor, weights: Index) -> None:
         kernel, plan, dot = self.kernel, self.plan, self.dot
         width = plan.lanes * dot.depth
         row = [
@@ -145,8 +163,8 @@ class _IntegerConvolution:
             for at in range(0, self.step_bytes, width)
         ]
         for pixel, registers in enumerate(totals):
-            place = inputs + pixel * self.columns.output_step * plan.pitch
-            values = kernel.let(dot.repeat(self.band.load(place, dot.depth), plan.lanes))
+            inputs = window.memory.load(window.offset_of([pixel, 0, 0]), dot.depth)
+            values = kernel.let(dot.repeat(inputs, plan.lanes))
             for total, weight in zip(registers, row, strict=True):
                 total.set(dot.add_products(total.get(), values, weight))
 
@@ -163,8 +181,11 @@ class _IntegerConvolution:
         first, count = kernel.block_of(panel, plan.panel, filters)
 
         def write(at: Index, lanes: int) -> None:
-            with kernel.loop(minimum(patch.width - column, plan.pixels)) as pixel:
-                index = [*patch.batch, patch.top + row, patch.left + column + pixel, first + at]
-                self.writer.write(index, self.sums.load(pixel * plan.panel + at, lanes), lanes)
+            self.writer.write_row(
+                [*patch.batch, patch.top + row, patch.left + column, first + at],
+                plan.pixels if self.has_whole_tiles else minimum(patch.width - column, plan.pixels),
+                lanes,
+                lambda pixel, lane, count: self.sums.load(pixel * plan.panel + at + lane, count),
+            )
 
         kernel.for_vectors(count, filters, plan.panel, write)

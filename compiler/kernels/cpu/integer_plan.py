@@ -19,7 +19,8 @@ CACHE_LINE = 64
 _LEAST_BUSY_TOTALS = 8
 _MOST_TILE_PIXELS = 16
 _MOST_OPEN_TILE_PIXELS = 8
-_MOST_TILE_VECTORS = 4
+_MOST_TILE_VECTORS = 5
+_MOST_UNROLLED_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class IntegerPlan:
     # Elements from one staged pixel to the next.
     pitch: int
     streams_weights: bool
+    most_unrolled: int
+    # Otherwise tiles read the source where it lies, and a row's last one steps back.
+    staged: bool
 
     @property
     def panel(self) -> int:
@@ -71,6 +75,19 @@ def plan_integer_convolution(
         channels=channels,
         pitch=pitch,
         streams_weights=weight_bytes > target.l1_bytes,
+        # LLVM loads the weights of all unrolled steps early, and would spill totals for them.
+        most_unrolled=min(max((free_registers - 1) // vectors - pixels, 1), _MOST_UNROLLED_STEPS),
+        staged=crowded or not _is_ready(dot, source, output, slides),
+    )
+
+
+def _is_ready(dot: Dot, source: View, output: View, slides: tuple[Slide, Slide]) -> bool:
+    """Whether a pointwise layer's source is already as the instruction takes it."""
+    return (
+        slides == (Slide(), Slide())
+        and source.shape[:-1] == output.shape[:-1]
+        and is_static(source.shape[-2], source.strides[-2])
+        and (dot.input_type, source.strides[-1], source.shape[-1] % dot.depth) == ("uint8", 1, 0)
     )
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -19,22 +20,21 @@ from compiler.quantize.layers import (
     filters_of,
     waiting_layers,
 )
+from compiler.quantize.ranges import fit_scales
 
-_LARGEST_BYTE, _LARGEST_WEIGHT = 255, 127
-# A channel that was quiet on a few pictures may not be on the next.
-_LEAST_SHARE_OF_WIDEST = 1 / 256
+_LARGEST_WEIGHT = 127
 # Scales for as few as a picture has would make vectors that short.
 _LEAST_CHANNELS = 5
 
 
 @dataclass
 class _Seen:
-    """Per channel, or as one channel."""
+    """Per channel, or as one channel. The ends have an entry for each input."""
 
-    low: Array
-    high: Array
-    total: Array
-    count: int
+    lows: list[Array] = field(default_factory=list)
+    highs: list[Array] = field(default_factory=list)
+    total: Any = 0.0
+    count: int = 0
 
 
 class Calibration:
@@ -47,44 +47,41 @@ class Calibration:
         for layer in self._waiting:
             self._families.append([layer.outputs[0]])
             self._axes[layer.outputs[0]] = channel_axis(layer)
-        self._seen: dict[ir.Value, _Seen] = {}
+        self._seen = {value: _Seen() for value in self._axes}
 
     def observe(self, tensors: Mapping[ir.Value, Array]) -> None:
         for value, axis in self._axes.items():
-            array = tensors.get(value)
-            if array is None or array.size == 0:
-                continue
-            others = tuple(other for other in range(array.ndim) if other != axis)
-            low, high, total = (f(array, others).reshape(-1) for f in (np.min, np.max, np.sum))
-            count = array.size // low.size
-            if old := self._seen.get(value):
-                low, high = np.minimum(low, old.low), np.maximum(high, old.high)
-                total, count = total + old.total, count + old.count
-            self._seen[value] = _Seen(low, high, total.astype(np.float64), count)
+            seen, array = self._seen[value], tensors.get(value)
+            low = high = np.zeros(1 if axis is None else shape_of(value)[axis])
+            if array is not None and array.size:
+                others = tuple(other for other in range(array.ndim) if other != axis)
+                low, high, total = (f(array, others).reshape(-1) for f in (np.min, np.max, np.sum))
+                seen.total, seen.count = seen.total + total, seen.count + array.size // low.size
+            seen.lows.append(low)
+            seen.highs.append(high)
 
     def grids(self) -> dict[ir.Value, Grid]:
-        """A family gets none if a member was always empty, or held numbers that are not finite."""
-        grids: dict[ir.Value, Grid] = {}
-        for family in self._families:
-            roots = [value for value in family if not moved_from(value)]
-            if not self._seen.keys() >= set(family):
-                continue
-            low = np.concatenate([self._seen[root].low for root in roots]).astype(np.float64)
-            high = np.concatenate([self._seen[root].high for root in roots]).astype(np.float64)
-            if not np.isfinite([low, high]).all() or not np.any([low, high]):
-                continue
-            if self._axes[family[0]] is None:
-                scale, zero = _fit(low.min(keepdims=True), high.max(keepdims=True))
-                grids.update(dict.fromkeys(family, Grid(scale, zero)))
-                continue
-            scale, zero = _fit(low, high)
-            ends = np.cumsum([len(self._seen[root].low) for root in roots])
-            scales = dict(zip(roots, np.split(scale, ends[:-1]), strict=True))
-            for value in family:
-                if value not in scales:
-                    scales[value] = _moved_scales(value, self._axes[value], scales)
-                grids[value] = Grid(scales[value], zero, self._axes[value])
-        return grids
+        return {value: grid for family in self._families for value, grid in self._grids_of(family)}
+
+    def _grids_of(self, family: list[ir.Value]) -> list[tuple[ir.Value, Grid]]:
+        """None if a member was always empty, or if its numbers were all 0 or not all finite."""
+        roots = {value: self._seen[value] for value in family if not moved_from(value)}
+        lows = np.hstack([seen.lows for seen in roots.values()], dtype=np.float64)
+        highs = np.hstack([seen.highs for seen in roots.values()], dtype=np.float64)
+        widths = [len(seen.lows[0]) for seen in roots.values()]
+        counts = np.repeat([seen.count for seen in roots.values()], widths)
+        is_seen = all(self._seen[value].count for value in family)
+        if not (is_seen and np.isfinite([lows, highs]).all() and np.any([lows, highs])):
+            return []
+        if self._axes[family[0]] is None:
+            ends = lows.min(1, keepdims=True), highs.max(1, keepdims=True)
+            grid = Grid(*fit_scales(*ends, counts.sum(keepdims=True)))
+            return [(value, grid) for value in family]
+        scale, zero = fit_scales(lows, highs, counts)
+        scales = dict(zip(roots, np.split(scale, np.cumsum(widths)[:-1]), strict=True))
+        for value in filter(moved_from, family):
+            scales[value] = _moved_scales(value, self._axes[value], scales)
+        return [(value, Grid(scales[value], zero, self._axes[value])) for value in family]
 
     def weights(self, layer: ir.Node, grids: Mapping[ir.Value, Grid]) -> IntegerWeights:
         """The input's scales go into the weights, and what rounding them adds on average, out."""
@@ -105,22 +102,6 @@ class Calibration:
         stored_as = grids.get(layer.outputs[0]) if layer in self._waiting else None
         bias = bias_of(layer) - drift
         return IntegerWeights(steps.astype(np.int8), scale.reshape(-1), bias, None, stored_as)
-
-
-def _fit(low: Array, high: Array) -> tuple[Array, int]:
-    """A scale for each channel, and the zero point that makes them finest.
-
-    Each scale lies halfway, geometrically, between the channel's own and the widest channel's.
-    That shares the cost of uneven channels with the weights, and leaves room for other pictures.
-    """
-    zeros = np.arange(_LARGEST_BYTE + 1)[:, None]
-    below = np.maximum(-low, 0) / np.maximum(zeros, 0.5)
-    above = np.maximum(high, 0) / np.maximum(_LARGEST_BYTE - zeros, 0.5)
-    own = np.maximum(below, above)
-    widest = own.max(1, keepdims=True)
-    scales = np.sqrt(np.maximum(own, widest * _LEAST_SHARE_OF_WIDEST) * widest)
-    zero = int(np.log(scales).mean(1).argmin())
-    return scales[zero], zero
 
 
 def _channel_axes(family: list[ir.Value], layers: Sequence[ir.Node]) -> dict[ir.Value, int] | None:

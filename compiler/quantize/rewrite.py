@@ -66,6 +66,7 @@ def rewrite_layers(
         result = _layer(build, layer, as_bytes[source], grids[source].zero, weights)
         if choose:
             result = choose(build, layer, _copy(build, layer, list(layer.inputs)), result)
+        result.name = layer.outputs[0].name  # The float model's tensors are found by name.
         build.replace([result])
 
 

@@ -38,7 +38,7 @@ def _headroom(peaks: Array, counts: Array) -> float:
     if len(peaks) < 2:
         return 1
     second, first = np.sort(peaks, 0)[-2:]
-    limits = _evened(np.where(peaks == first, second, first))
+    limits = _evened(np.asarray(np.where(peaks == first, second, first)))
 
     def error(headroom: float) -> float:
         clipping = _CLIPPED_WITH_A_PEAK * (np.maximum(peaks - limits * headroom, 0) ** 2).sum()

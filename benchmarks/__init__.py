@@ -9,3 +9,4 @@ ROOT = Path(__file__).resolve().parent.parent
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["NNCF_CI"] = "1"  # The same for OpenVINO's quantizer.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import ROOT, reports
 from benchmarks.catalogue import CATALOGUE, Absent, Entry
+from benchmarks.int8 import quantize_subject, report_int8
 from benchmarks.open_sizes import compile_for_one_size
 from benchmarks.pipeline import report_pipeline
 from benchmarks.scaling import compile_larger, report_scaling
@@ -20,6 +21,7 @@ PARTS = (
     "speed",
     "pipeline",
     "scaling",
+    "int8",
     "footprint",
     "accuracy",
     "symbolic",
@@ -100,6 +102,8 @@ def main() -> None:
         if arguments.compile_only:
             for subject in chosen("scaling"):
                 compile_larger(subject)
+            for subject in chosen("int8"):
+                quantize_subject(subject, arguments.corpus)
             for subject in chosen("symbolic"):
                 compile_for_one_size(subject)
             return
@@ -109,6 +113,8 @@ def main() -> None:
             report_pipeline(some, arguments.corpus, threads, rounds)
         if some := chosen("scaling"):
             report_scaling(some, threads, rounds)
+        if some := chosen("int8"):
+            report_int8(some, arguments.corpus, threads, rounds)
         if some := chosen("footprint"):
             reports.report_footprint(some[0], max(threads), rounds, Path(folder))
         if some := chosen("accuracy"):

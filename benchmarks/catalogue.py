@@ -130,7 +130,9 @@ def _run_python(*arguments: object) -> None:
 
 
 CATALOGUE = {
-    "resnet50": Entry("ResNet-50", _resnet, ("speed", "scaling", "footprint"), in_mean=True),
+    "resnet50": Entry(
+        "ResNet-50", _resnet, ("speed", "scaling", "int8", "footprint"), in_mean=True
+    ),
     "resnet50-open": Entry("ResNet-50, open sizes", _open_resnet, ("symbolic", "memory")),
     "mobilenet-v2": Entry(
         "MobileNetV2", partial(_slim, "mobilenet_v2", 224), ("speed",), in_mean=True
@@ -150,7 +152,7 @@ CATALOGUE = {
     "yolov8": Entry(
         "YOLOv8n",
         partial(_in_corpus, "models/yolov8n.onnx"),
-        ("speed", "pipeline", "accuracy"),
+        ("speed", "pipeline", "int8", "accuracy"),
         plain_pipeline=PlainYolov8,
         careful_pipeline=CarefulYolov8,
         in_mean=True,

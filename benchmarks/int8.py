@@ -1,0 +1,167 @@
+"""int8 packages against the peers' own int8: time, and accuracy lost against the float model.
+
+All calibrate on the corpus's calibration photos, and are scored on its eval photos.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from benchmarks import int8_peers
+from benchmarks.accuracy import mean_ap
+from benchmarks.int8_peers import Runner
+from benchmarks.peers import FOLD_QUANTIZED_WEIGHTS, onnxruntime_session
+from benchmarks.speed import ONNX_RUNTIME, OPENVINO, OURS, fastest
+from benchmarks.subjects import Subject, Tensors, compile_subject
+from benchmarks.tables import print_row, start_table
+from benchmarks.timing import median_seconds
+from sdk import Model, load_model
+from sdk.executor import Executor
+from sdk.feeding import prepare_pictures
+from sdk.folders import pictures_in
+from sdk.package import Package
+from sdk.preprocess import stage
+
+FLOAT = "float32"
+_ENGINES = (OURS, ONNX_RUNTIME, OPENVINO)
+# A top-1 class is confident where its probability leads the second's by this much.
+_LEAST_LEAD = 0.1
+
+
+@dataclass(frozen=True)
+class Int8Subject:
+    floats: Subject
+    integers: Subject
+    files: dict[str, dict[str, Path]]
+
+    def peers(self, threads: int) -> dict[str, dict[str, Runner]]:
+        return {
+            ONNX_RUNTIME: int8_peers.onnxruntime_runners(self.files[ONNX_RUNTIME], threads),
+            OPENVINO: int8_peers.openvino_runners(self.files[OPENVINO], threads),
+        }
+
+
+def quantize_subject(subject: Subject, corpus: Path) -> Int8Subject:
+    photos, source = corpus / "photos" / "calibration", subject.source
+    if not photos.is_dir():
+        raise SystemExit(f"There is no {photos} to calibrate on; --corpus names the folder.")
+    stem = subject.package.with_name(f"{subject.package.stem}-int8")
+    options = {"precision": "int8", "images": str(photos)}
+    integers = compile_subject(subject.entry, source, Path(f"{stem}.sight"), None, **options)
+    samples = _as_inputs(subject.package, pictures_in(photos))
+    files = {
+        ONNX_RUNTIME: int8_peers.onnxruntime_files(source, samples, stem),
+        OPENVINO: int8_peers.openvino_files(source, samples, stem),
+    }
+    return Int8Subject(subject, integers, files)
+
+
+def report_int8(
+    subjects: Sequence[Subject], corpus: Path, thread_counts: Sequence[int], rounds: int
+) -> None:
+    quantized = [quantize_subject(subject, corpus) for subject in subjects]
+    start_table(
+        "int8: median milliseconds a call.",
+        *("Model", "Threads", *_ENGINES, "Ratio to the faster", f"{OURS} in {FLOAT}", "Compile s"),
+    )
+    notes, scores = [], {}
+    for subject in quantized:
+        name = subject.floats.entry.name
+        for threads in thread_counts:
+            with load_model(subject.integers.package, threads=threads) as model:
+                settings, runners = _fastest_runners(subject, model, threads, rounds)
+                seconds = _time(subject, runners, threads, rounds)
+                if name not in scores:
+                    scores[name] = _accuracy(subject.floats, runners, corpus)
+            print_row(
+                name,
+                threads,
+                *(f"{1e3 * seconds[engine]:.2f}" for engine in _ENGINES),
+                f"{seconds[OURS] / min(seconds[ONNX_RUNTIME], seconds[OPENVINO]):.2f}",
+                f"{1e3 * seconds[FLOAT]:.2f}",
+                f"{subject.integers.compile_seconds:.1f}",
+            )
+            notes.append((name, threads, *settings))
+    start_table("The peers' fastest forms and settings.", "Model", "Threads", *_ENGINES[1:])
+    for note in notes:
+        print_row(*note)
+    title = "int8's accuracy, on other photos than those of calibration."
+    start_table(title, "Model", "Measure", FLOAT, *_ENGINES)
+    for name, cells in scores.items():
+        print_row(name, *cells)
+
+
+def _fastest_runners(
+    subject: Int8Subject, model: Model, threads: int, rounds: int
+) -> tuple[list[str], dict[str, Runner]]:
+    inputs, settings = subject.floats.inputs(), []
+    runners: dict[str, Runner] = {OURS: lambda feeds: list(model.run(feeds).values())}
+    for peer, candidates in subject.peers(threads).items():
+        best, _ = fastest({key: partial(run, inputs) for key, run in candidates.items()}, rounds)
+        settings.append(best)
+        runners[peer] = candidates[best]
+    return settings, runners
+
+
+def _time(
+    subject: Int8Subject, runners: dict[str, Runner], threads: int, rounds: int
+) -> dict[str, float]:
+    inputs = subject.floats.inputs()
+    with load_model(subject.floats.package, threads=threads) as floats:
+        engines = {name: partial(run, inputs) for name, run in runners.items()}
+        return median_seconds({**engines, FLOAT: partial(floats.run, inputs)}, rounds)
+
+
+def _accuracy(subject: Subject, runners: dict[str, Runner], corpus: Path) -> list[str]:
+    """The measure, then the float model's score and each engine's."""
+    floats = partial(onnxruntime_session(subject.source, 1, FOLD_QUANTIZED_WEIGHTS).run, None)
+    everyone: list[Runner] = [floats, *(runners[engine] for engine in _ENGINES)]
+    if subject.entry.plain_pipeline is not None:
+        detector, cells = subject.entry.plain_pipeline(subject.source), ["mAP"]
+        for run in everyone:
+            detector.session = SimpleNamespace(run=lambda _, feeds, run=run: run(feeds))
+            cells.append(f"{mean_ap(detector, corpus):.4f}")
+        return cells
+    photos = pictures_in(corpus / "photos" / "eval")
+    samples = _as_inputs(subject.package, [view for photo in photos for view in _views(photo)])
+    logits = [np.array([np.array(run(x)[0]).ravel() for x in samples]) for run in everyone]
+    weights = np.exp(logits[0] - logits[0].max(1, keepdims=True))
+    second, best = np.sort(weights / weights.sum(1, keepdims=True))[:, -2:].T
+    classes = [each.argmax(1)[best - second >= _LEAST_LEAD] for each in logits]
+    measure = f"agreement on {len(classes[0])} confident top-1 classes"
+    return [measure, *(f"{np.mean(each == classes[0]):.1%}" for each in classes)]
+
+
+def _views(photo: Path) -> Iterator[Image.Image]:
+    """The photo and its four corners, each also mirrored: 15 photos alone would say little."""
+    with Image.open(photo) as opened:
+        whole = opened.convert("RGB")
+    width, height = (side * 2 // 3 for side in whole.size)
+    corners = [(x, y) for x in (0, whole.width - width) for y in (0, whole.height - height)]
+    for view in (whole, *(whole.crop((x, y, x + width, y + height)) for x, y in corners)):
+        yield from (view, ImageOps.mirror(view))
+
+
+def _as_inputs(package: Path, pictures: Sequence[Path | Image.Image]) -> list[Tensors]:
+    """Through the package's recipe, so that every engine gets the same numbers."""
+    with Package(package) as opened:
+        manifest = opened.manifest
+        (variant,) = manifest.variants
+        members = opened.read([variant.code, variant.weights])
+    assert manifest.recipe is not None
+    preprocess, built = (
+        manifest.recipe.preprocess,
+        (members[variant.code], members[variant.weights]),
+    )
+    with Executor(
+        variant.executor, *built, variant.arena_bytes, manifest.inputs, manifest.outputs
+    ) as executor:
+        spec = executor.inputs[preprocess.input]
+        return [prepare_pictures(executor, [stage(preprocess, spec, each)]) for each in pictures]

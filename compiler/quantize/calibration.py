@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from compiler import dims
+from compiler.kernels.cpu.integer_dot import SHORT_SUM_LIMIT, most_short_steps, short_sums
 from compiler.passes.spans import spans_of
 from compiler.passes.values import Array, attribute, operand, shape_of
 from compiler.quantize.families import Grid, families_of, moved_from
@@ -38,7 +39,8 @@ class _Seen:
 
 
 class Calibration:
-    def __init__(self, graph: ir.Graph, layers: Sequence[ir.Node]) -> None:
+    def __init__(self, graph: ir.Graph, layers: Sequence[ir.Node], for_short_sums: bool) -> None:
+        self._for_short_sums = for_short_sums
         self._families = families_of(graph, layers)
         self._axes: dict[ir.Value, int | None] = {}
         for family in self._families:
@@ -93,8 +95,13 @@ class Calibration:
             return whole.reshape(groups, 1, channels, 1).astype(np.float32)
 
         scaled = filters * per_channel(grid.scale)
-        peaks = np.abs(scaled).max((2, 3), keepdims=True)
-        scale = np.where(peaks > np.finfo(np.float32).tiny, peaks / _LARGEST_WEIGHT, np.float32(1))
+        scale = np.abs(scaled).max((2, 3), keepdims=True) / _LARGEST_WEIGHT
+        if self._for_short_sums:
+            together = most_short_steps(channels)
+            # Rounding may add a half to each weight of a sum, and a step has two in it.
+            least = short_sums(scaled, together) / (SHORT_SUM_LIMIT - together)
+            scale = np.maximum(scale, least[:, :, None, None])
+        scale = np.where(scale > np.finfo(np.float32).tiny, scale, np.float32(1))
         steps = np.rint(scaled / scale)
         seen = self._seen[operand(layer, 0)]
         mean_steps = per_channel(seen.total / seen.count / grid.scale)

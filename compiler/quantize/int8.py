@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from compiler.build import Build
 from compiler.errors import CompileError
+from compiler.kernels.cpu.integer_dot import has_short_sums
 from compiler.passes.editing import Builder, fresh_name
 from compiler.passes.remove_dead_nodes import remove_dead_nodes
 from compiler.passes.values import Array, dtype_of, operand, shape_of
@@ -25,6 +26,7 @@ from compiler.quantize.sensitivity import (
     layers_to_spare,
     noise_of,
 )
+from compiler.targets import Target
 from compiler.verification.samples import spread
 from compiler.verification.tracing import trace, traceable_build
 from sdk.executor import Tensors
@@ -48,13 +50,14 @@ def quantize(
     model: ir.Model,
     layers: Sequence[ir.Node],
     in_floats: Build,
+    targets: Sequence[Target],
     recipe: Recipe | None,
     samples: Sequence[Callable[[], Tensors]],
     say: Callable[[str], None],
 ) -> Quantized:
     """``in_floats`` is a traceable build of the model, which stays as it is."""
     graph = model.graph
-    calibration = Calibration(graph, layers)
+    calibration = Calibration(graph, layers, any(map(has_short_sums, targets)))
     compared = comparable_layers(graph, layers)
     watched = last_results(graph, compared, in_floats.values)
     measured = spread(samples, _MOST_MEASURED)

@@ -103,8 +103,9 @@ class Int8Compile:
             ]
             if recipe is not None:
                 samples += [partial(picture_inputs, floats, recipe.preprocess, p) for p in pictures]
+            layers = layers_to_calibrate(graph)
             done = quantize(
-                source.model, layers_to_calibrate(graph), in_floats, recipe, samples, self._say
+                source.model, layers, in_floats, options.targets, recipe, samples, self._say
             )
             self.graph, self._traceable = done.graph, {done.traceable.target: done.traceable}
             self._real = [sample() for sample in spread(samples, _VERIFIED_CALIBRATION_INPUTS)]

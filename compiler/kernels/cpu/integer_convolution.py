@@ -135,7 +135,8 @@ class _IntegerConvolution:
         runs, steps = columns.slide.taps, plan.channels // self.dot.depth
         if columns.tap_step == 1 and plan.pitch == plan.channels:
             runs, steps = 1, runs * steps  # A row of taps lies in one piece.
-        unroll = max(count for count in range(1, plan.most_unrolled + 1) if steps % count == 0)
+        unrolled = (count * self.dot.steps for count in range(1, plan.most_unrolled + 1))
+        unroll = max(count for count in unrolled if steps % count == 0)
         with (
             kernel.loop(rows.slide.taps) as tap_row,
             kernel.loop(runs) as run,
@@ -146,7 +147,7 @@ class _IntegerConvolution:
             step = kernel.let((tap_row * runs + run) * steps + turn * unroll)
             if plan.streams_weights:
                 self._prefetch(first_weight, tile, step, unroll)
-            for later in range(unroll):
+            for later in range(0, unroll, self.dot.steps):
                 weights = first_weight + (step + later) * self.step_bytes
                 self._multiply(
                     totals, replace(window, offset=inputs + later * self.dot.depth), weights
@@ -158,15 +159,16 @@ class _IntegerConvolution:
     def _multiply(self, totals: list[list[Register]], window: Tensor, weights: Index) -> None:
         kernel, plan, dot = self.kernel, self.plan, self.dot
         width = plan.lanes * dot.depth
-        row = [
+        loaded = [
             kernel.let(cast(self.weights.memory.load(weights + at, width), dot.weight_type))
-            for at in range(0, self.step_bytes, width)
+            for at in range(0, self.step_bytes * dot.steps, width)
         ]
         for pixel, registers in enumerate(totals):
-            inputs = window.memory.load(window.offset_of([pixel, 0, 0]), dot.depth)
-            values = kernel.let(dot.repeat(inputs, plan.lanes))
-            for total, weight in zip(registers, row, strict=True):
-                total.set(dot.add_products(total.get(), values, weight))
+            starts = (window.offset_of([pixel, 0, 0]) + n * dot.depth for n in range(dot.steps))
+            inputs = (window.memory.load(start, dot.depth) for start in starts)
+            values = [kernel.let(dot.repeat(each, plan.lanes)) for each in inputs]
+            for vector, total in enumerate(registers):
+                total.set(dot.add_products(total.get(), values, loaded[vector :: plan.vectors]))
 
     def _prefetch(self, first_weight: Index, tile: Index, step: Index, unroll: int) -> None:
         """Fetches the next panel's weights at an even pace over the tiles of this band."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from compiler.dims import Dim, ceil_div, is_static, round_up
-from compiler.kernels.cpu.integer_dot import Dot, dot_of
+from compiler.kernels.cpu.integer_dot import Dot
 from compiler.kernels.cpu.staging import BandAxis, Slide, expected_width, plan_band
 from compiler.targets import Target
 from compiler.views import View
@@ -48,14 +48,14 @@ class IntegerPlan:
 
 
 def plan_integer_convolution(
-    target: Target, source: View, output: View, slides: tuple[Slide, Slide]
+    target: Target, dot: Dot, source: View, output: View, slides: tuple[Slide, Slide]
 ) -> IntegerPlan:
     """Both views are ``(*batch, height, width, channels)``."""
-    dot, lanes = dot_of(target), target.vector_bytes // 4
+    lanes = target.vector_bytes // 4
     height, width, filters = output.shape[-3:]
     channels, itemsize = round_up(source.shape[-1], dot.depth), np.dtype(dot.input_type).itemsize
-    free_registers = target.vector_registers - 1 - dot.spare_registers
-    pixels, vectors = _choose_tile(free_registers, width, ceil_div(filters, lanes))
+    free_registers = target.vector_registers - dot.steps - dot.spare_registers
+    pixels, vectors = _choose_tile(dot, free_registers, width, ceil_div(filters, lanes))
 
     # Pixels a large power of two apart would share cache sets.
     crowded = channels * itemsize * slides[1].stride % 512 == 0
@@ -66,6 +66,7 @@ def plan_integer_convolution(
     pixel_budget = min(band_bytes // (pitch * itemsize), target.l2_bytes // 4 // filters)
     if weight_bytes > target.l2_bytes // 4:
         pixel_budget = band_bytes // (pitch * itemsize)
+    spare_steps = ceil_div((free_registers - 1) // vectors - pixels, dot.steps)
     return IntegerPlan(
         dot=dot,
         lanes=lanes,
@@ -76,7 +77,7 @@ def plan_integer_convolution(
         pitch=pitch,
         streams_weights=weight_bytes > target.l1_bytes,
         # LLVM loads the weights of all unrolled steps early, and would spill totals for them.
-        most_unrolled=min(max((free_registers - 1) // vectors - pixels, 1), _MOST_UNROLLED_STEPS),
+        most_unrolled=min(max(spare_steps, 1), _MOST_UNROLLED_STEPS),
         staged=crowded or not _is_ready(dot, source, output, slides),
     )
 
@@ -108,7 +109,7 @@ def pack_integer_weights(
     return packed, starts.reshape(groups, panels, plan.panel)
 
 
-def _choose_tile(free_registers: int, width: Dim, filter_vectors: int) -> tuple[int, int]:
+def _choose_tile(dot: Dot, free_registers: int, width: Dim, filter_vectors: int) -> tuple[int, int]:
     """The tile that fits the registers and covers a row in the fewest estimated cycles."""
     expected = expected_width(width)
 
@@ -125,6 +126,6 @@ def _choose_tile(free_registers: int, width: Dim, filter_vectors: int) -> tuple[
         (pixels, vectors)
         for vectors in range(1, min(filter_vectors, _MOST_TILE_VECTORS) + 1)
         for pixels in range(1, most_pixels + 1)
-        if (pixels + 1) * vectors <= free_registers
+        if (pixels + dot.steps) * vectors <= free_registers
     ]
     return min(tiles, key=row_cycles)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from compiler.kernels.cpu.integer_convolution import integer_convolution
+from compiler.kernels.cpu.integer_dot import dot_of
 from compiler.kernels.cpu.integer_plan import pack_integer_weights, plan_integer_convolution
 from compiler.kernels.cpu.staging import Slide
 from compiler.kernels.epilogue import Epilogue
@@ -66,7 +67,8 @@ def _launch(
         if source.rank == 3:
             source, *views = (view.insert_axis(1) for view in (source, *views))
         epilogue = epilogue.with_views(views)
-    plan = plan_integer_convolution(lowering.target, source, epilogue.output, slides)
+    dot = dot_of(lowering.target, weights)
+    plan = plan_integer_convolution(lowering.target, dot, source, epilogue.output, slides)
     zero = attribute(node, "zero")
 
     def for_each_image(array: NDArray[Any]) -> View:

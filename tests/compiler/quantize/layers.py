@@ -40,6 +40,8 @@ def integer_layers(seed, count, is_open=False):
             # This way it comes channels last, as from another layer.
             x = g.MaxPool(x, kernel_shape=[1] * len(window))
         weights = random_bytes(g, (filters * groups, channels, *window), weight_type)
+        if weight_type == np.int8:
+            weights //= pick(1, 2, 4)  # Smaller ones get faster instructions.
         settings = {name: [pick(1, 1, 2) for _ in window] for name in ("strides", "dilations")}
         pads = [pick(0, size // 2) for size in window * 2]
         g.output(g.ConvInteger(x, weights, *zeros, group=groups, pads=pads, **settings))

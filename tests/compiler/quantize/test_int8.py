@@ -9,8 +9,9 @@ from PIL import Image
 
 from compiler import CompileError, compile_model
 from compiler.errors import VerificationError
-from compiler.kernels.cpu import integer_plan
+from compiler.kernels.cpu.integer_dot import dot_of
 from compiler.lowering.formulas import FORMULAS
+from compiler.lowering.operators import integer_products
 from compiler.targets import TARGETS, host_target
 from sdk import cpu, load_model
 from tests.compiler.quantize.layers import quantized_network
@@ -76,6 +77,21 @@ def test_open_sizes_work_at_sizes_that_were_not_calibrated(tmp_path, model):
         assert noise(package, g, {"x0": np.float32(g.rng.uniform(-2, 2, shape))}) < 0.03
 
 
+@pytest.mark.parametrize(("target", "steps"), [("x86-64-v2", 2), ("aarch64", 1)])
+def test_weights_are_narrowed_only_for_targets_that_gain(tmp_path, monkeypatch, target, steps):
+    taken = []
+
+    def recorded(machine, weights):
+        taken.append(dot_of(TARGETS["x86-64-v2"], weights).steps)
+        return dot_of(machine, weights)
+
+    monkeypatch.setattr(integer_products, "dot_of", recorded)
+    g = Graph()
+    g.output(g.Conv(g.input(1, 16, 6, 6), g.weights(24, 16, 3, 3)))
+    compile_int8(g, tmp_path, target=target, verify=False)
+    assert set(taken) == {steps}
+
+
 def test_layers_that_float_kernels_would_join_are_calibrated_too(tmp_path, command):
     g = Graph()
     wide = g.Relu(g.Conv(g.input(1, 16, 56, 56), g.weights(96, 16, 1, 1)))
@@ -130,11 +146,11 @@ def test_check_holds_another_variant_to_the_rounding_error(tmp_path, command, mo
 
 
 def test_a_sum_that_is_slightly_wrong_is_caught(tmp_path, monkeypatch):
-    def dot_of(target, real=integer_plan.dot_of):
-        dot = real(target)
+    def wrong_dot(target, weights):
+        dot = dot_of(target, weights)
         return replace(dot, add_products=lambda *parts: dot.add_products(*parts) + 3)
 
-    monkeypatch.setattr(integer_plan, "dot_of", dot_of)
+    monkeypatch.setattr(integer_products, "dot_of", wrong_dot)
     with pytest.raises(VerificationError, match="'Conv_0' has a relative error"):
         compile_int8(one_layer(), tmp_path)
     assert not (tmp_path / "m.sight").exists()

@@ -3,11 +3,17 @@
 import numpy as np
 import pytest
 
-from compiler import compile_model
+from compiler import compile_model, targets
+from compiler.kernels.cpu.integer_dot import dot_of
 from sdk import load_model
 from sdk.package import Package
 from tests.compiler.operators.running import require_target
-from tests.compiler.quantize.layers import exact_answers, integer_layers, quantized_network
+from tests.compiler.quantize.layers import (
+    exact_answers,
+    integer_layers,
+    quantized_network,
+    random_bytes,
+)
 from tests.support.graphs import Graph, mismatches, run_onnxruntime
 
 TARGETS = ("x86-64-v2", "x86-64-v3", "x86-64-v4", "x86-64-v4-vnni")
@@ -36,6 +42,26 @@ def test_sums_of_bytes_are_exact(tmp_path, target, seed, count, is_open):
     g = integer_layers(seed, count, is_open)
     actual, layers = compile_and_count(g, tmp_path, target=target, verify=False)
     assert layers == count
+    assert not mismatches(g.model(), actual, exact_answers(g))
+
+
+@pytest.mark.parametrize("target", TARGETS[:3])
+def test_weights_that_are_taken_for_16_bit_sums_never_saturate_them(tmp_path, target):
+    require_target(target)
+    g, machine = Graph(), targets.TARGETS[target]
+    for channels, side in ((3, 3), (8, 1), (12, 1), (16, 2)):
+        shape = (400, 1, 1, channels, side, side)
+        sizes = g.rng.choice([-128, -65, -64, -33, -32, 32, 33, 64, 65, 127], shape)
+        by_dot = {}
+        for one in np.int8(sizes * (g.rng.random(shape) < 5 / max(channels * side, 8))):
+            dot = dot_of(machine, one)
+            by_dot.setdefault((dot.depth, dot.steps), []).append(one[0, 0])
+        assert len(by_dot) == (3 if channels % 8 == 0 else 2)
+        for filters in by_dot.values():
+            x = g.feed(random_bytes(g, (1, channels, 9, 11), np.uint8))
+            g.output(g.ConvInteger(x, np.stack(filters[:60])))
+    actual, layers = compile_and_count(g, tmp_path, target=target, verify=False)
+    assert layers == len(g.outputs)
     assert not mismatches(g.model(), actual, exact_answers(g))
 
 

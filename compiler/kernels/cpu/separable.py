@@ -64,6 +64,8 @@ class _Separable:
         # An odd number of vectors from pixel to pixel spreads a tile over the cache's sets.
         self.pitch = (self.blocks | 1) * plan.lanes
         self.zero = constant(0, _DTYPE, plan.lanes)
+        # With few registers, vectors that go through an activation side by side are spilled.
+        self.together = SIDE_BY_SIDE if kernel.target.vector_registers > 16 else 1
 
     def write(self) -> None:
         kernel, plan, rows = self.kernel, self.plan, self.rows
@@ -150,10 +152,13 @@ class _Separable:
 
         def finish(column: Index, pixels: Index, panel: Index) -> None:
             first, blocks = kernel.block_of(panel, tile.vectors, self.blocks)
-            with kernel.loop(blocks) as vector, kernel.loop(ceil_div(pixels, SIDE_BY_SIDE)) as turn:
+            with (
+                kernel.loop(blocks) as vector,
+                kernel.loop(ceil_div(pixels, self.together)) as turn,
+            ):
                 group = [
-                    kernel.let(minimum(turn * SIDE_BY_SIDE + n, pixels - 1))
-                    for n in range(SIDE_BY_SIDE)
+                    kernel.let(minimum(turn * self.together + n, pixels - 1))
+                    for n in range(self.together)
                 ]
                 indices = [[*_moved(corner, column + n), (first + vector) * lanes] for n in group]
                 sums = [self.sums.load((n * tile.vectors + vector) * lanes, lanes) for n in group]
@@ -183,8 +188,8 @@ class _Separable:
                         if 0 <= (tap := at - pixel * columns.stride) < columns.taps:
                             total.set(value * taps[tap] + total.get())
                 self._fetch(patch, (block * tiles + tile) * self.rows.taps + tap_row)
-            for first in range(0, pixels, SIDE_BY_SIDE):
-                values = [total.get() for total in totals[first : first + SIDE_BY_SIDE]]
+            for first in range(0, pixels, self.together):
+                values = [total.get() for total in totals[first : first + self.together]]
                 group = [column + (first + n) for n in range(len(values))]
                 if self.narrow:
                     xs = [patch.left + minimum(x, patch.width - 1) for x in group]

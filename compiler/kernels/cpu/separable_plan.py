@@ -116,7 +116,8 @@ def _even_tile(width: int | None, registers: int) -> int:
 def _choose_tile(registers: int, width: int | None, vectors: int) -> Tile:
     def cycles(tile: Tile) -> float:
         steps: float = _covered(width, tile.pixels) / tile.pixels * ceil_div(vectors, tile.vectors)
-        return steps * (max(tile.pixels * tile.vectors, 9) + 0.16 * tile.pixels + tile.vectors / 2)
+        busiest = max(tile.pixels * tile.vectors, tile.pixels + tile.vectors, 9)
+        return steps * (busiest + 0.16 * tile.pixels + tile.vectors / 2)
 
     tiles = [
         Tile(pixels, count)

@@ -6,11 +6,16 @@ import onnx_ir as ir
 
 from compiler import dims
 from compiler.kernels.cpu.pool_indices import max_pool_with_indices
+from compiler.kernels.cpu.staging import Slide
 from compiler.kernels.cpu.window import average_pool, max_pool
+from compiler.kernels.epilogue import Epilogue
 from compiler.lowering.context import Lowering
 from compiler.lowering.nodes import UnsupportedFormError, attribute, shape_of
 from compiler.lowering.operators.images import all_slides_of, image_operands, pads_of, slides_of
 from compiler.lowering.operators.registry import lowers
+from compiler.views import View
+
+_LEAST_TAPS_TO_SPLIT = 7
 
 
 @lowers("MaxPool", takes_epilogue=True)
@@ -20,6 +25,13 @@ def lower_max_pool(lowering: Lowering, node: ir.Node) -> None:
         return
     source, epilogue = image_operands(lowering, node)
     slides = slides_of(node, attribute(node, "kernel_shape"))
+    rows, columns = slides
+    if rows.stride == 1 and min(rows.taps, columns.taps) >= _LEAST_TAPS_TO_SPLIT:
+        # The largest of a wide window is the largest of its rows' largest.
+        shape = (*source.shape[:2], *epilogue.output.shape[2:])
+        across = View.allocate(source.dtype, shape)
+        lowering.launch(max_pool(lowering.target, source, (Slide(), columns), Epilogue(across)))
+        source, slides = across, (rows, Slide())
     lowering.launch(max_pool(lowering.target, source, slides, epilogue))
 
 

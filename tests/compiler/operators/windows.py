@@ -123,7 +123,15 @@ def _pool(g, op_type, **attributes):
 
 
 def max_pool(g):
-    return _pool(g, "MaxPool")
+    return _wide_max_pool(g) if chance(g, 0.3) else _pool(g, "MaxPool")
+
+
+def _wide_max_pool(g):
+    kernel = [pick(g, 7, 9, 13) for _ in range(2)]
+    pads = [between(g, 0, k // 2) for k in kernel * 2]
+    x = g.input(pick(g, 1, 2), pick(g, *CHANNELS), *(k + between(g, 0, 9) for k in kernel))
+    settings = {"strides": [1, pick(g, 1, 1, 2)], "ceil_mode": pick(g, 0, 1)}
+    return g.MaxPool(x, kernel_shape=kernel, pads=pads, **settings)
 
 
 def average_pool(g):

@@ -17,6 +17,8 @@ from compiler.views import View
 _MOST_TAPS = 7
 _MOST_TILE_PIXELS = 14
 _LEAST_WIDTH = 12
+# In multiply-adds, once a tile has about as many loads as those.
+_LOAD_COST = 1.4
 # Each thread widens again the rows that it shares with the thread above.
 _LEAST_ROWS_PER_SHARED_ROW = 20
 
@@ -116,7 +118,8 @@ def _even_tile(width: int | None, registers: int) -> int:
 def _choose_tile(registers: int, width: int | None, vectors: int) -> Tile:
     def cycles(tile: Tile) -> float:
         steps: float = _covered(width, tile.pixels) / tile.pixels * ceil_div(vectors, tile.vectors)
-        busiest = max(tile.pixels * tile.vectors, tile.pixels + tile.vectors, 9)
+        loads = _LOAD_COST * (tile.pixels + tile.vectors)
+        busiest = max(tile.pixels * tile.vectors, loads, 9)
         return steps * (busiest + 0.16 * tile.pixels + tile.vectors / 2)
 
     tiles = [

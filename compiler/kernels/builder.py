@@ -120,7 +120,8 @@ class KernelBuilder:
             return value
         if element_type(value) == "bool":
             return cast(self.let(cast(value, "uint8")), "bool")
-        if not isinstance(value, _TRANSPARENT) or dtype_of(value) != "int64":
+        is_index = isinstance(value, _TRANSPARENT) and dtype_of(value) == "int64"
+        if not is_index or _floors_by_a_variable(value):
             value = self._hidden(value)
         name = tirx.Var("value", value.ty)
         self.emit(tirx.Bind(name, value))
@@ -286,6 +287,13 @@ def count_all(counts: Sequence[Index]) -> Index:
     for count in counts:
         total = total * count
     return total
+
+
+def _floors_by_a_variable(value: Expr) -> bool:
+    """TVM spells that with a variable of its own, which its analyzer cannot meet twice."""
+    if isinstance(value, tirx.FloorDiv | tirx.FloorMod) and not isinstance(value.b, tirx.IntImm):
+        return True
+    return hasattr(value, "b") and any(map(_floors_by_a_variable, (value.a, value.b)))
 
 
 def _for(counter: Expr, count: Index, kind: tirx.ForKind, body: tirx.Stmt) -> tirx.Stmt:

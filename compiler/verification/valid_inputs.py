@@ -153,8 +153,9 @@ def _settings(spec: TensorSpec, shapes: Mapping[str, Shape], seed: int) -> list[
         return [[seed % 2 == 1]]
     is_short = 0 < count <= _LONGEST_SETTING
     if kind == "f":
-        scales = [[1] * (count - 2) + [2, 2], [1]] if is_short else []
-        return [None, *scales]
+        # Never a lone 2: a loop that scales a picture by it, turn after turn, uses up all memory.
+        doubling = [[1] * (count - 2) + [2, 2]] * (count > 2)
+        return [None, *doubling, [1]] if is_short else [None]
     settings: list[Any] = [[1], [0], list(range(max(1, min(count, 1 << 16))))]
     if not is_short:
         return settings

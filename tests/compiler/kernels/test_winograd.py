@@ -104,6 +104,16 @@ def test_open_sizes_agree_with_onnx_runtime(tmp_path, any_form, plans):
             assert not mismatches(model, compiled.run(feeds), run_onnxruntime(model, feeds), 2e-5)
 
 
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_an_open_batch_of_small_pictures_compiles(tmp_path, plans, dilation):
+    g = Graph()
+    x = g.Transpose(g.input(3, 16, 16, 16, declared=["batch", 16, 16, 16]), perm=[0, 3, 1, 2])
+    g.output(g.Conv(x, g.weights(16, 16, 3, 3), pads=[dilation] * 4, dilations=[dilation] * 2))
+    actual = compile_and_run(g.model(), g.feeds, tmp_path)
+    assert plans
+    assert not mismatches(g.model(), actual, run_onnxruntime(g.model(), g.feeds), 2e-5)
+
+
 def wide_layer(g, weights, side=24):
     x = g.feed(g.rng.integers(-9, 9, (1, side, side, 32)).astype(np.float32))
     return g.Conv(g.Transpose(x, perm=[0, 3, 1, 2]), weights, pads=[1] * 4)

@@ -52,7 +52,7 @@ def is_picture(head: bytes) -> bool:
 
 def declared_size(file: IO[bytes], name: str) -> tuple[int, int]:
     """Return the height and width as stored, from the header alone."""
-    image = _open(file, name)
+    image = open_header(file, name)
     return image.height, image.width
 
 
@@ -63,7 +63,7 @@ def decode(
 
     With ``rgbx``, a JPEG may come as a view of four bytes a pixel, which saves three copies.
     """
-    image = _open(file, name)
+    image = open_header(file, name)
     check_size(image.height, image.width, name)
     if image.format not in ("JPEG", "MPO"):
         picture = upright_rgb(image, name)
@@ -83,7 +83,8 @@ def decode(
     return upright_rgb(image, name, whole_blocks), size
 
 
-def _open(file: IO[bytes], name: str) -> Any:
+def open_header(file: IO[bytes], name: str) -> Any:
+    """Return a PIL image of which no pixel is decoded yet."""
     # Not Image.open: it warns from 89 megapixels and refuses from 179, by a process-wide setting.
     try:
         head = file.read(HEAD_BYTES)

@@ -1,9 +1,11 @@
-"""Showing users' text (labels, tensor names, file names) without letting it steer a terminal."""
+"""Showing users' text (labels, names, addresses) so that it steers no terminal and leaks no key."""
 
 from __future__ import annotations
 
 import unicodedata
 from collections.abc import Iterable
+
+from sdk.addresses import without_secrets
 
 # Controls, undecodable bytes of file names, and line and paragraph separators.
 _UNSAFE_CATEGORIES = frozenset({"Cc", "Cs", "Zl", "Zp"})
@@ -12,7 +14,11 @@ _LONGEST_NAME = 1000
 
 
 def printable(text: str) -> str:
-    """Return the text on one line, with control characters written as escapes."""
+    """Return the text on one line, with control characters written as escapes.
+
+    Of each network address in it, only the harmless parts remain.
+    """
+    text = without_secrets(text, is_name=True)
     if text.isprintable():
         return text
     return "".join(ascii(letter)[1:-1] if _is_unsafe(letter) else letter for letter in text)
@@ -24,6 +30,8 @@ def quoted(names: Iterable[object]) -> str:
 
 
 def _shortened(name: str) -> str:
+    # First, as a cut could take away the "@" that shows where a password ends.
+    name = without_secrets(name, is_name=True)
     return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..."
 
 

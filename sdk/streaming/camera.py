@@ -11,15 +11,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sdk.addresses import source_name
 from sdk.errors import InputError
+from sdk.streaming import library_logs
 from sdk.streaming.frames import Frame
 from sdk.streaming.video import frame_rate, in_channel_order, open_capture, opencv, release
 from sdk.text import printable
 
 PATIENCE_SECONDS = 10
-_SPELLINGS = re.compile(r"camera:(.+)|([0-9]{1,3}|/dev/(?:video[0-9]+|v4l/.+)|rt[sm]ps?://.+)")
-# A name and a password, or a token in the query, must not reach results and logs.
-_SECRETS = re.compile(r"(?<=://).*@|\?.*")
+_SPELLINGS = re.compile(
+    r"(?i:camera):(.+)|([0-9]{1,3}|/dev/(?:video[0-9]+|v4l/.+)|(?i:rt[sm]ps?)://.+)", re.DOTALL
+)
 
 
 def camera_address(text: str) -> str | None:
@@ -27,14 +29,18 @@ def camera_address(text: str) -> str | None:
     found = _SPELLINGS.fullmatch(text)
     if found is None or (not text.startswith("/dev/") and os.path.lexists(text)):
         return None
-    address = found[1] or found[2]
-    return f"/dev/video{int(address)}" if re.fullmatch("[0-9]{1,3}", address) else address
+    address = (found[1] or found[2]).strip()
+    if re.fullmatch("[0-9]{1,3}", address):
+        return f"/dev/video{int(address)}"
+    # FFmpeg knows schemes in lower case only.
+    return re.sub(r"^\w+://", lambda scheme: scheme[0].lower(), address)
 
 
 class Camera:
     def __init__(self, address: str) -> None:
         self._address = address
-        self.name = _SECRETS.sub("", address)
+        is_local = address.startswith("/dev/") or os.path.lexists(address)
+        self.name = address if is_local else source_name(address)
         # Known once the camera is open.
         self.rate = 0.0
 
@@ -61,9 +67,12 @@ class Camera:
         if "://" in self._address:
             limit = PATIENCE_SECONDS * 1000
             limits = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, limit, cv2.CAP_PROP_READ_TIMEOUT_MSEC, limit]
-            capture = open_capture(self._address, cv2.CAP_FFMPEG, limits)
+            with library_logs.silenced(cv2):
+                capture = open_capture(self._address, cv2.CAP_FFMPEG, limits)
             reason = "it does not answer with video. Check its address and password"
-        elif not Path(self._address).exists():
+            if re.search("://.*[/?#].*@", self._address):
+                reason += ", in which /, ? and # must be written as %2F, %3F and %23"
+        elif not os.path.exists(self._address):  # noqa: PTH110 (Path.exists can raise)
             present = ", ".join(sorted(map(str, Path("/dev").glob("video*")))) or "none"
             raise InputError(f"There is no camera {shown}. This machine's cameras: {present}.")
         elif not os.access(self._address, os.R_OK | os.W_OK):

@@ -12,6 +12,7 @@ from typing import Any, Union
 
 import numpy as np
 
+from sdk.addresses import is_address, source_name
 from sdk.errors import InputError
 from sdk.folders import PICTURE_NAME, pictures_in
 from sdk.images import ImageSource, snapshot
@@ -73,9 +74,11 @@ def find_inputs(source: str | os.PathLike[str] | int, skip: Path | None = None) 
     name = os.fsdecode(source)
     if (isinstance(source, str) or name.startswith("/dev/")) and (address := camera_address(name)):
         yield Camera(address)
+    elif is_address(name) or ("://" in name and not os.path.lexists(name)):
+        yield _not_fetched(name)
     elif os.path.isdir(name):  # noqa: PTH112 (Path.is_dir can raise)
         yield from _in_folder(name, skip) or [_without_pictures(name)]
-    elif glob.escape(name) != name and "://" not in name and not os.path.lexists(name):
+    elif glob.escape(name) != name and not os.path.lexists(name):
         yield from _matching(name, skip)
     else:
         yield _file(name)
@@ -89,6 +92,15 @@ def _in_folder(folder: str, skip: Path | None) -> list[Input]:
     errors: list[InputError] = []
     pictures = pictures_in(folder, skip, errors.append)
     return [*map(str, pictures), *(SourceError(str(error), folder) for error in errors)]
+
+
+def _not_fetched(address: str) -> SourceError:
+    name = source_name(address)
+    return SourceError(
+        f"Cannot open {printable(name)}. Download it first: addresses are not fetched. "
+        "For a camera, write camera:http://... or rtsp://...",
+        name,
+    )
 
 
 def _without_pictures(folder: str) -> SourceError:

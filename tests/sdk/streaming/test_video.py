@@ -136,7 +136,8 @@ def test_a_slow_reader_of_a_camera_gets_new_frames_and_no_password(model):
             time.sleep(0.1)
     assert all(result.boxes.tolist() == [box_at(result.frame)] for result in results)
     assert results[-1].frame - results[0].frame > 3
-    assert {result.source for result in results} == {f"http://{address}"}
+    (source,) = {result.source for result in results}
+    assert source.partition("#")[0] == f"http://{address}/..."
     assert "sightpack-camera" not in [thread.name for thread in threading.enumerate()]
 
 

@@ -1,0 +1,151 @@
+"""Showing network addresses. Any part may hold a password, so only known harmless ones appear."""
+
+from __future__ import annotations
+
+import os
+import re
+
+HIDDEN = "..."
+_IP = r"(?:[0-9]{1,3}(?:\.[0-9]{1,3}){3}|\[[0-9a-f:.]+\]|localhost)"
+_PORT = r"(?::[0-9]{1,5})?"
+_HOST = re.compile(rf"(?:{_IP}|[\w.-]+){_PORT}", re.I)
+_CERTAIN_HOST = re.compile(rf"(?:^|@)({_IP}{_PORT})(?=[/?#]|$)", re.I)
+# pathlib turns "://" into ":/". That also occurs in tensor names, so it takes a known scheme.
+_SCHEME = re.compile(
+    r"(?<![a-z0-9])(?:[a-z][a-z0-9+]{0,30}://|(?:http|rt[sm]p|s?ftp|grpc)[a-z]{0,2}:[/\\]+"
+    r"|(?:srt|tcp|udp|smb|ray|s3|gs):/)",
+    re.I,
+)
+# Without a scheme: "name:password@host", or an IP address with settings after it.
+_BARE = rf"(?<![^\s'\"(=])(?:[\w.%+-]{{1,64}}:\S{{1,256}}@[\w\[]|{_IP}{_PORT}[/?]\S{{0,256}}=)"
+_START = re.compile(rf"{_SCHEME.pattern}|{_BARE}", re.I)
+_NEXT_START = re.compile(rf"\s['\"(]?(?:{_SCHEME.pattern})|\n|$", re.I)
+_WORD = re.compile(r"\S*")
+# Hub repositories, local files and gRPC's targets have no place for a password.
+_PUBLIC = re.compile(r"hf://(?:[\w.-]+(?:/[\w.@/%-]*)?)?|(?:file|unix|dns):///[\w./:%+-]*")
+# The words and short numbers with which cameras' makers name a stream.
+_STREAM_WORDS = (
+    "av_stream|axis-media|cam|camera|cgi-bin|ch|channel|channels|h264|h265|live|main|media|mjpeg"
+    "|mjpg|onvif|profile|realmonitor|stream|streaming|sub|video"
+)
+_HARMLESS_PATH = re.compile(
+    rf"(?:(?:/(?:(?:{_STREAM_WORDS})[0-9]{{0,2}}(?:\.(?:amp|cgi|mjpe?g|sdp))?|[0-9]{{1,3}})"
+    r"|[?&](?:channel|subtype)=[0-9]{1,3})(?=[/?&]|$))*(?:/$)?",
+    re.I,
+)
+_TAG_DIGITS = 6
+_HIDDEN_END = re.compile(rf"/?{re.escape(HIDDEN)}(?:#[0-9a-f]{{{_TAG_DIGITS}}})?")
+_PUNCTUATION = ".,:;)'\"`>"
+_PROCESS_KEY = os.urandom(32)
+# Where pip installed Sightpack from. pip has taken any password out of it.
+_OWN_ORIGIN = re.compile(r"pip install 'sightpack\[[\w,-]+\] @ $")
+
+
+def is_address(name: str | os.PathLike[str]) -> bool:
+    """Whether a name that was given as a path is a network address instead."""
+    text = os.fsdecode(name)
+    return _START.match(text.lstrip()) is not None and not os.path.lexists(text)
+
+
+def shown_address(address: str) -> str:
+    """Return the scheme, the host, the port and a well-known path. "..." stands for the rest."""
+    if _PUBLIC.fullmatch(address):
+        return address
+    found = _SCHEME.match(address)
+    scheme, rest = (found[0], address[found.end() :]) if found else ("", address)
+    if not rest or _HIDDEN_END.fullmatch(rest):
+        return address
+    authority = re.split("[/?#]", rest, maxsplit=1)[0]
+    path = rest[len(authority) :]
+    if "@" in path:
+        # Either the password holds a "/", or the path holds a password with an "@". What follows
+        # the "@" may thus be secret, unless it cannot be anything but a host.
+        hosts = _CERTAIN_HOST.findall(rest)
+        return f"{scheme}{hosts[0]}/{HIDDEN}" if len(hosts) == 1 else f"{scheme}{HIDDEN}"
+    host = authority.rpartition("@")[2]
+    if not _HOST.fullmatch(host):
+        return f"{scheme}{HIDDEN}"
+    harmless = _matched(_HARMLESS_PATH, path)
+    if harmless == path or _HIDDEN_END.fullmatch(path, len(harmless)):
+        return f"{scheme}{host}{path}"
+    return f"{scheme}{host}{harmless}/{HIDDEN}"
+
+
+def source_name(address: str) -> str:
+    """Return the address as it is shown, with a tag that tells apart those that look alike."""
+    import hmac  # Not at the top: every program would pay for it at its start.
+
+    shown = shown_address(address.strip())
+    if not shown.endswith(HIDDEN):
+        return shown
+    without_login = re.sub(r"(?<=://)[^/?#]*@", "", address, count=1)
+    message = b"sightpack source " + without_login.encode(errors="backslashreplace")
+    return f"{shown}#{hmac.digest(_machine_key(), message, 'sha256').hex()[:_TAG_DIGITS]}"
+
+
+def without_secrets(text: str, is_name: bool = False) -> str:
+    """Return the text with each address in it as ``shown_address`` gives it.
+
+    With ``is_name``, an address at the start runs to the end, though it may hold spaces.
+    """
+    pieces, done = [], 0
+    while (":" in text or "=" in text) and (found := _START.search(text, done)):
+        start = found.start()
+        end = max(_end_of_address(text, start), found.end())
+        address = text[start:end]
+        shown = address if _OWN_ORIGIN.search(text, done, start) else shown_address(address)
+        if is_name and shown != address and not text[:start].strip():
+            return shown_address(text[start:])
+        pieces += [text[done:start], shown]
+        done = end
+    return "".join(pieces) + text[done:]
+
+
+def forget_addresses(error: BaseException | None) -> None:
+    """Hide the addresses in another library's error and its causes, which a traceback prints."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if isinstance(error, OSError):
+            for field in ("filename", "filename2"):
+                name = getattr(error, field)
+                if isinstance(name, (str, os.PathLike)):
+                    text = os.fsdecode(name)
+                    if (shown := without_secrets(text, is_name=True)) != text:
+                        setattr(error, field, shown)
+        error.args = tuple(without_secrets(a) if isinstance(a, str) else a for a in error.args)
+        error = error.__cause__ or error.__context__
+
+
+def _end_of_address(text: str, start: int) -> int:
+    """A password may hold spaces, so a later "@" or closing quote extends the address."""
+    following = _NEXT_START.search(text, start)
+    line = text[start : following.start() if following else None]
+    word = _matched(_WORD, line)
+    login_end = line.rfind("@") + 1
+    if login_end > len(word) and not _PUBLIC.fullmatch(word.rstrip(_PUNCTUATION)):
+        word = line[:login_end] + _matched(_WORD, line[login_end:])
+    bare = word.rstrip(_PUNCTUATION)
+    if word.startswith(HIDDEN, len(bare)):
+        bare += HIDDEN
+    quote = text[start - 1 : start]
+    if quote in ("'", '"') and quote not in word[len(bare) :] and shown_address(bare) != bare:
+        return start + max(line.rfind(quote), len(bare))
+    return start + len(bare)
+
+
+def _matched(pattern: re.Pattern[str], text: str) -> str:
+    found = pattern.match(text)
+    return found[0] if found else ""
+
+
+def _machine_key() -> bytes:
+    """Without a key that stays on the machine, a tag would let its reader try out passwords."""
+    for name in ("/etc/machine-id", "/proc/sys/kernel/random/boot_id"):
+        try:
+            with open(name, "rb") as file:  # noqa: PTH123
+                if len(key := file.read().strip()) >= 32:
+                    return key
+        except OSError:
+            continue
+    return _PROCESS_KEY

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import struct
@@ -10,7 +9,7 @@ import threading
 import zipfile
 import zlib
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
@@ -21,6 +20,7 @@ from sdk.archive_limits import LOCAL_HEADER, check_directory, check_room, open_z
 from sdk.cpu import usable_cores
 from sdk.manifest import Member
 from sdk.memory import ALIGNMENT, Bytes, allocate_pages
+from sdk.replacing import replacing
 
 PIECE_BYTES = 4 << 20
 _MAX_READERS = 8
@@ -72,30 +72,6 @@ def write_archive(path: Path, members: Mapping[str, Bytes], mode: int | None = N
             info.extra = _PADDING_FIELD.pack(_PADDING_ID, padding) + bytes(padding)
             with archive.open(info, "w", force_zip64=large) as member:
                 member.write(data.data)
-
-
-@contextlib.contextmanager
-def replacing(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of ``path`` only once it is complete.
-
-    It gets the permissions ``mode``, or else those that the umask gives.
-    """
-    path = Path(os.path.realpath(path))
-    if path.exists() and not path.is_file():
-        raise OSError("it is not a regular file")
-    # Not tempfile: its files are private to their owner, whatever the umask says.
-    draft = path.with_name(f".sightpack-{os.urandom(6).hex()}.part")
-    try:
-        with open(draft, "xb", opener=partial(os.open, mode=mode or 0o666)) as file:
-            if mode is not None:
-                with contextlib.suppress(PermissionError):  # FAT has no permissions.
-                    os.fchmod(file.fileno(), mode)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 class Archive:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import base64
-import codecs
 import hashlib
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -161,8 +161,8 @@ def _without_text_marks(data: bytes) -> bytes:
     """Undo what Windows' editors and shells do to a key file. DER, which is binary, stays."""
     if data.startswith(b"\x30"):
         return data
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+    # A key is ASCII. Only a comment can hold anything else, and that is not used.
+    text = data.decode(json.detect_encoding(data), errors="replace")
     return "".join(f"{line.strip()}\n" for line in text.splitlines()).encode()
 
 

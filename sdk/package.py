@@ -17,6 +17,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from sdk import signatures, versions
+from sdk.addresses import is_address
 from sdk.archive import READ_ERRORS, Archive, DamageError, sha256
 from sdk.archive_limits import LimitError
 from sdk.errors import PackageError, SightpackError, SignatureError
@@ -41,6 +42,7 @@ __all__ = [
     "BuiltVariant",
     "Package",
     "Reference",
+    "is_intact_package",
     "is_meant_as_package",
     "write_package",
 ]
@@ -135,7 +137,8 @@ class Package:
                 return path.open("rb")
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", error)
-            raise PackageError(f"Cannot open the package {self.name}: {reason}.") from error
+            hint = " Download it first: addresses are not fetched." * is_address(path)
+            raise PackageError(f"Cannot open the package {self.name}: {reason}.{hint}") from error
         raise self._not_a_package("a folder" if stat.S_ISDIR(mode) else "not a regular file")
 
     def _open_archive(self) -> Archive:
@@ -242,6 +245,14 @@ def _read_array(member: str, content: Bytes) -> NDArray[Any]:
         return npy.read_array(file, allow_pickle=False)
     except (IndexError, MemoryError, SyntaxError, TokenError, TypeError) as error:
         raise DamageError(f"{member} has a header that numpy cannot follow") from error
+
+
+def is_intact_package(path: str | os.PathLike[str]) -> bool:
+    """Whether the file is a package that holds what Sightpack wrote, and nothing else."""
+    with contextlib.suppress(PackageError), Package(path) as package:
+        package.read(())
+        return not package.unlisted_members()
+    return False
 
 
 def is_meant_as_package(path: str) -> bool:

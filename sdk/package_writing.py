@@ -17,6 +17,7 @@ from sdk import versions
 from sdk.archive import describe, sha256, write_archive
 from sdk.archive_limits import LimitError, check_totals
 from sdk.errors import PackageError
+from sdk.full_disk import write_failure
 from sdk.gpu.base import GpuCode
 from sdk.manifest import (
     Manifest,
@@ -150,7 +151,7 @@ def write_members(
         check_totals([data.size for data in everything.values()])
         write_archive(Path(path), everything, mode)
     except (LimitError, OSError, ValueError) as error:
-        raise PackageError(f"{problem}: {getattr(error, 'strerror', None) or error}.") from error
+        raise PackageError(f"{problem}: {write_failure(error)}") from error
 
 
 def checksum_line(manifest: bytes) -> bytes:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from sdk import keys, signatures
 from sdk.errors import InputError, PackageError
+from sdk.full_disk import write_failure
 from sdk.keys import Key, Passphrase
 from sdk.memory import as_bytes
 from sdk.package import Package
@@ -69,7 +70,7 @@ def sign_package(
     text = signatures.serialize(sorted([own, *kept], key=lambda each: each.public_key))
     destination = Path(path if output is None else output)
     _protect_key(key, destination)
-    mode = permissions_of(destination) or permissions_of(Path(path))
+    mode = permissions_of(Path(path))
     write_members(
         destination, package.manifest_bytes, {**members, SIGNATURES: as_bytes(text)}, mode
     )
@@ -115,8 +116,8 @@ def _write_new(name: str, content: bytes, mode: int, undo: contextlib.ExitStack)
             f"{printable(name)} exists, and a key never replaces a file. Choose another name."
         ) from error
     except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
-        raise InputError(f"Cannot write the key {printable(name)}: {reason}.") from error
+        problem = f"Cannot write the key {printable(name)}"
+        raise InputError(f"{problem}: {write_failure(error)}") from error
 
 
 def _require_only_listed_members(package: Package) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib.util
 import os
 import subprocess
@@ -12,6 +13,8 @@ from pathlib import Path
 from sdk.bundle.errors import BundleError
 from sdk.bundle.tvm_runtime import GLIBC, NoRuntimeError, fetch_runtime, pip_environment
 from sdk.bundle.tvm_runtime import platform_tag as tag_for
+from sdk.scratch import scratch_folder
+from sdk.text import printable
 
 # pip's --python-version and --platform choose among files, but it still judges a dependency's
 # markers by the Python that runs it. PEP 508 defines the markers by these functions.
@@ -68,17 +71,23 @@ def _pip(arguments: Sequence[str], python: str, architecture: str) -> str | None
     """Return the end of pip's message if it fails."""
     command = [sys.executable, "-c", _PIP_AS_ON_THE_TARGET, _pip_wheel(), python, architecture]
     settings = {"PIP_NO_INPUT": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_DEPS": "0"}
-    done = subprocess.run(
-        [*command, *arguments],
-        env={**pip_environment(), **settings},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        check=False,
-    )
+    # A pip that is stopped leaves its own temporary folders behind.
+    with scratch_folder() as folder:
+        done = subprocess.run(
+            [*command, *arguments],
+            env={**pip_environment(), **settings, "TMPDIR": str(folder)},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=False,
+        )
     if done.returncode == 0:
         return None
+    for number in (errno.ENOSPC, errno.EDQUOT):
+        # pip would show it as a traceback.
+        if f"[Errno {number}]".encode() in done.stderr:
+            raise OSError(number, os.strerror(number))
     lines = done.stderr.decode(errors="replace").strip().splitlines()[-_SHOWN_LINES:]
-    return "\n".join(lines) or f"pip ended with the status {done.returncode}."
+    return "\n".join(map(printable, lines)) or f"pip ended with the status {done.returncode}."
 
 
 def _pip_wheel() -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from sdk.bundle.own_wheel import build_own_wheel
 from sdk.bundle.tvm_runtime import GLIBC
 from sdk.extras import RUNTIME_EXTRAS
 from sdk.package import Package
+from sdk.scratch import scratch_folder
 from sdk.text import printable, quoted
 from sdk.versions import SIGHTPACK_VERSION
 
@@ -75,16 +75,16 @@ def make_bundle(
         added = [_wheel_file(Path(wheel)) for wheel in _several(wheels)]
         opened.read(())
     say = progress or (lambda _: None)
-    with new_folder(Path(output)) as folder, tempfile.TemporaryDirectory() as scratch:
+    with new_folder(Path(output)) as folder, scratch_folder() as scratch:
         # The server names a model by its file, and skips hidden ones.
         name = f"{Path(package).name.removesuffix('.sight').lstrip('.') or 'model'}.sight"
         shutil.copyfile(package, folder / name)
         say(f"Making Sightpack's wheel for {machine.architecture}")
-        own = build_own_wheel(machine.architecture, Path(scratch))
+        own = build_own_wheel(machine.architecture, scratch)
         requirements = [f"sightpack[{','.join(chosen)}] @ {own.as_uri()}", *added]
         requirements += [_NUMPY_FOR_DPU] * machine.has_dpu
         say(f"Downloading wheels for Python {', '.join(versions)}")
-        needed = _collect_wheels(requirements, versions, machine, Path(scratch), folder / WHEELS)
+        needed = _collect_wheels(requirements, versions, machine, scratch, folder / WHEELS)
         _write_installer(folder, machine, name, needed)
         size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     return Bundle(Path(output), machine.name, versions, chosen, size, tuple(warnings))

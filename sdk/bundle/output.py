@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from sdk.addresses import is_address
 from sdk.bundle.errors import BundleError
 from sdk.bundle.installer.contents import DESCRIPTION, Contents, InstallError, sha256_of
+from sdk.replacing import copy_permissions
+from sdk.scratch import scratch_folder
 from sdk.text import printable, quoted
 
 
@@ -18,19 +19,20 @@ from sdk.text import printable, quoted
 def new_folder(output: Path) -> Iterator[Path]:
     """Yield an empty folder that takes the place of ``output`` if the block succeeds."""
     name = printable(str(output))
+    if is_address(output):
+        raise BundleError(f"{name} is an address. Name a folder for the bundle.")
     try:
         target = Path(os.path.realpath(output))
         _require_replaceable(target, name)
         target.parent.mkdir(parents=True, exist_ok=True)
-        holder = Path(tempfile.mkdtemp(prefix=".sightpack-bundle-", dir=target.parent))
-        try:
+        with scratch_folder(target.parent, ".sightpack-bundle-") as holder:
             (holder / "new").mkdir()
             yield holder / "new"
             # Again, since downloads take a while.
             _require_replaceable(target, name)
+            for path in (*(holder / "new").rglob("*"), holder / "new"):
+                copy_permissions(target / path.relative_to(holder / "new"), path)
             _swap(holder / "new", target, holder / "old")
-        finally:
-            shutil.rmtree(holder, ignore_errors=True)
     except OSError as error:
         raise BundleError(
             f"Cannot write the bundle {name}: {error.strerror or error}. Check the folder, and the "

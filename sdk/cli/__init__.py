@@ -7,17 +7,23 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NoReturn
 
 from sdk.cli import bench, bundle, check, doctor, dpu, evaluate, inspect, run, sign
 from sdk.cli.common import report_error
+from sdk.cli.interrupts import Interrupts
 from sdk.errors import SightpackError
 from sdk.extras import entry_points, missing_extra
+from sdk.full_disk import write_failure
+from sdk.text import printable
 from sdk.versions import SIGHTPACK_VERSION
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 # The subcommands that Sightpack's own extras bring.
 _EXTRA_OF_COMMAND = {"compile": "compile", "serve": "serve"}
+# SIGTERM and SIGHUP stop these as Ctrl-C does, so that their temporary files are removed.
+_WRITING_COMMANDS = ("bundle", "compile", "dpu", "eval", "inspect", "keygen", "sign")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,27 +32,53 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A label must not end the run on a terminal that lacks its alphabet.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        parser = _build_parser()
-        arguments = parser.parse_args(argv)
-        if arguments.command is None:
-            parser.print_help(sys.stderr)
-            return 2
-        status = int(arguments.handler(arguments))
-        sys.stdout.flush()
-        return status
+        try:
+            return _dispatch(argv)
+        finally:
+            _flush_output()
     except SightpackError as error:
         report_error(error)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
+        return _PIPE_CLOSED
+    except OSError as error:
+        # The commands report their own files, which leaves standard output and other libraries'.
+        subject = f"use {error.filename}" if error.filename else "write the output"
+        report_error(f"Cannot {subject}: {write_failure(error)}")
+        return 1
+
+
+def _dispatch(argv: Sequence[str] | None) -> int:
+    parser = _build_parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(map(printable, unknown))}")
+    if arguments.command is None:
+        parser.print_help(sys.stderr)
+        return 2
+    with Interrupts() if arguments.command in _WRITING_COMMANDS else nullcontext():
+        return int(arguments.handler(arguments))
+
+
+def _flush_output() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
         # Python flushes once more at exit, and would complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _PIPE_CLOSED
+        raise
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """The message quotes what was typed, which may be a camera's address."""
+        super().error(printable(message))
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="sightpack",
         description="Compile a vision model into one verified file, and run it.",
     )

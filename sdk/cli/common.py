@@ -6,6 +6,7 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from sdk.exports import without_non_finite
@@ -38,6 +39,15 @@ def add_trust_argument(parser: argparse.ArgumentParser) -> None:
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def add_bits_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--bits",
+        type=int,
+        metavar="N",
+        help="the depth of the camera data in 16-bit images, such as 10, 12 or 16",
+    )
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,8 +84,13 @@ def trusted_keys(arguments: argparse.Namespace) -> list[bytes] | None:
 
 
 def report_error(error: object) -> None:
-    lines = [printable(line) for line in str(error).split("\n")]
-    print("error: " + "\n".join(lines), file=sys.stderr)
+    say(f"error: {error}")
+
+
+def say(text: str) -> None:
+    """Print on standard error. A closed terminal or a full log must not cost the results."""
+    with suppress(OSError):
+        print("\n".join(map(printable, text.split("\n"))), file=sys.stderr)
 
 
 def print_json(value: object, indent: int | None = 2) -> None:

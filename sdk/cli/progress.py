@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 # Seconds between updates: a terminal's line is rewritten, and a log's lines add up.
 _TERMINAL_INTERVAL, _LOG_INTERVAL = 0.1, 10.0
@@ -55,7 +55,8 @@ class ProgressLine:
 
     @staticmethod
     def _write(text: str) -> None:
-        print(text, end="", file=sys.stderr, flush=True)
+        with suppress(OSError):  # A closed terminal or a full log must not cost the results.
+            print(text, end="", file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -10,13 +10,21 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from sdk.cli.common import add_model_arguments, input_size, open_model, report_error
-from sdk.cli.gallery import Gallery
+from sdk.cli.common import (
+    add_bits_argument,
+    add_model_arguments,
+    input_size,
+    open_model,
+    report_error,
+    say,
+)
+from sdk.cli.gallery import Gallery, inputs_without_drawings
 from sdk.cli.interrupts import Interrupts
 from sdk.cli.progress import ProgressLine, progress_line
-from sdk.cli.records import Record, Records, open_records, record_text, shares_the_terminal
+from sdk.cli.records import Ending, Record, Records, open_records, record_text, shares_the_terminal
 from sdk.devices import resolve_device
 from sdk.errors import InputError
+from sdk.full_disk import is_disk_full
 from sdk.model import Model
 from sdk.results import Result
 from sdk.streaming.frames import SourceError
@@ -24,7 +32,15 @@ from sdk.streaming.sources import Input, find_inputs
 from sdk.streaming.video import VideoFile
 
 _WITHOUT_HARDWARE = {"cpu": "cpu", "dpu": "dpu-sim", "dpu-sim": "dpu-sim"}
-_OPTIONS = ("score_threshold", "iou_threshold", "max_detections", "top_k", "input_size", "reduce")
+_OPTIONS = (
+    "score_threshold",
+    "iou_threshold",
+    "max_detections",
+    "top_k",
+    "input_size",
+    "reduce",
+    "bits",
+)
 
 
 def add_command(commands: Any) -> None:
@@ -67,6 +83,7 @@ def add_command(commands: Any) -> None:
         action=argparse.BooleanOptionalAction,
         help="decode JPEGs at a reduced size, which is faster; by default from 10 megapixels",
     )
+    add_bits_argument(parser)
     add = parser.add_argument_group("large sets of pictures").add_argument
     add(
         "--ray",
@@ -113,13 +130,16 @@ def _run(arguments: argparse.Namespace) -> int:
     with open_model(arguments, device_here) as model:
         # Reports a wrong option, or a package without a recipe, before anything is written.
         model.predict([], **options)
-        inputs = [one for name in arguments.inputs for one in find_inputs(name, arguments.draw)]
+        if arguments.draw:
+            inputs = inputs_without_drawings(arguments.inputs, arguments.draw)
+        else:
+            inputs = [one for name in arguments.inputs for one in find_inputs(name)]
         options["every"] = arguments.every
         on_ray = None
         if arguments.ray:
             on_ray = driver.RayRun(arguments, inputs, options, form)
             model.close()
-        gallery = arguments.draw and Gallery(arguments.draw, inputs, arguments.every)
+        gallery = arguments.draw and Gallery(arguments.draw, inputs, arguments.every, say)
         with (
             Interrupts() as interrupts,
             # Ray stops only once the output is in place, so that no trouble with that can cost it.
@@ -133,6 +153,10 @@ def _run(arguments: argparse.Namespace) -> int:
             else:
                 found = on_ray.records(run.fail, interrupts, afterwards)
             run.take(found, arguments.limit, _Total(inputs, arguments), interrupts)
+            stop = Ending.HUNG_UP if interrupts.was_hung_up else Ending.STOPPED
+            progress.clear()
+            with interrupts.held_back():
+                records.end(stop if run.was_interrupted else Ending.COMPLETE)
     if run.was_interrupted:
         raise KeyboardInterrupt
     return int(run.has_failed)
@@ -175,7 +199,7 @@ class _Run:
     ) -> None:
         self._records, self._gallery, self._progress = records, gallery, progress
         self._clears_progress = clears
-        self.has_failed = self.was_interrupted = False
+        self.has_failed = self.was_interrupted = self._found_disk_full = False
 
     def take(
         self,
@@ -207,9 +231,14 @@ class _Run:
         self._records.add_error(error.source, error)
 
     def _report(self, error: InputError) -> None:
+        self.has_failed = True
+        if is_disk_full(error):
+            # Every further drawing would repeat it. Their records still say so.
+            if self._found_disk_full:
+                return
+            self._found_disk_full = True
         self._progress.clear()
         report_error(error)
-        self.has_failed = True
 
     def _draw(self, result: Result | None) -> dict[str, str]:
         if self._gallery is None or result is None:

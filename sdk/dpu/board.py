@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import tempfile
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
@@ -17,6 +15,7 @@ from sdk.dpu.vart_region import RunningRegion, dpu_subgraphs
 from sdk.errors import DeviceError
 from sdk.forking import in_forked_child
 from sdk.manifest_dpu import DpuPlan
+from sdk.scratch import scratch_folder
 
 
 class Board(Accelerator):
@@ -110,8 +109,8 @@ def _deserialize(xir: Any, xmodels: Sequence[bytes]) -> list[Any]:
     """XIR reads only files."""
     graphs = []
     try:
-        with tempfile.TemporaryDirectory(prefix="sightpack-") as folder:
-            path = Path(folder, "region.xmodel")
+        with scratch_folder() as folder:
+            path = folder / "region.xmodel"
             for xmodel in xmodels:
                 path.write_bytes(xmodel)
                 graphs.append(xir.Graph.deserialize(str(path)))

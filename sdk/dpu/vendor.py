@@ -8,13 +8,14 @@ import os
 import shutil
 import signal
 import subprocess
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from sdk.dpu.vendor_check import check_compiled, read_compiled
 from sdk.errors import SightpackError
+from sdk.full_disk import is_disk_full, temporary_failure
 from sdk.manifest_dpu import Region
+from sdk.scratch import scratch_folder
 from sdk.text import printable
 
 COMPILER = "vai_c_xir"
@@ -59,10 +60,13 @@ def run_compiler(
         say(f"Compiling region {number} with {COMPILER} ({number + 1} of {len(regions)})")
         label = f"What {COMPILER} made of region {number}"
         try:
-            with tempfile.TemporaryDirectory(prefix="sightpack-") as folder:
-                path = _compile(compiler, Path(folder), number, source, fingerprint, seconds)
+            with scratch_folder() as folder:
+                path = _compile(compiler, folder, number, source, fingerprint, seconds)
                 compiled = read_compiled(path, label)
         except OSError as error:
+            if is_disk_full(error):
+                problem = f"Cannot write the files for {COMPILER}"
+                raise VendorCompilerError(f"{problem}: {temporary_failure(error)}") from error
             raise VendorCompilerError(
                 f"Cannot run {printable(compiler)}: {error.strerror or error}. {_BY_HAND}"
             ) from error

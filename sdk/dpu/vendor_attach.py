@@ -73,7 +73,7 @@ def attach_regions(
     if signed and manifest == package.manifest_bytes:
         members[signatures.SIGNATURES] = as_bytes(signatures.serialize(signed))
         signed = []
-    mode = permissions_of(destination) or permissions_of(Path(path))
+    mode = permissions_of(Path(path))
     write_members(destination, manifest, members, mode)
     dropped = tuple(signature.signer for signature in signed)
     return Attachment(str(destination), plan.fingerprint, len(files), bool(earlier), dropped)

@@ -8,19 +8,20 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from sdk.archive import replacing, sha256
+from sdk.addresses import is_address
+from sdk.archive import sha256
 from sdk.dpu import vendor_script
 from sdk.dpu.vendor import ARCH_FILE, arch_json
 from sdk.errors import InputError, PackageError
 from sdk.manifest_dpu import DpuPlan
 from sdk.package import Package
+from sdk.replacing import replacing
 from sdk.text import printable
 
 SCRIPT = "compile.sh"
 QUANTIZED_FOLDER, COMPILED_FOLDER = "quantized", "compiled"
 EXPORTED_NAME = re.compile(r"region-\d+-[0-9a-f]{16}\.xmodel")
-_OUR_ARCH = re.compile(rb'\{"fingerprint": "0x[0-9a-f]+"\}\n')
-_HEAD_BYTES = 200
+_MAX_SCRIPT_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -67,20 +68,27 @@ def export_regions(path: str | os.PathLike[str], folder: str | os.PathLike[str])
     arch = arch_json(plan.fingerprint)
     sources = {name: members[region.quantized] for name, region in zip(names, plan.regions)}
     digests = {name: sha256(source) for name, source in sources.items()}
+    files = {target / ARCH_FILE: arch}
+    for name, source in sources.items():
+        files[target / QUANTIZED_FOLDER / f"{name}.xmodel"] = source.tobytes()
     try:
-        _require_no_foreign_files(target, arch)
+        ours = _earlier_checksums(target / SCRIPT) | {sha256(arch), *digests.values()}
+        for file in files:
+            # A link in our own subfolder is replaced, and what it points to stays.
+            is_link = file.is_symlink() and file.name != ARCH_FILE
+            if os.path.lexists(file) and not is_link and _checksum_of(file) not in ours:
+                raise _foreign(file)
         for subfolder in (QUANTIZED_FOLDER, COMPILED_FOLDER):
             (target / subfolder).mkdir(parents=True, exist_ok=True)
-        # The script first: it marks the rest as ours, and refuses files that are not yet right.
+        for file, content in files.items():
+            _write(file, content)
+        for earlier in set((target / QUANTIZED_FOLDER).iterdir()) - files.keys():
+            if EXPORTED_NAME.fullmatch(earlier.name) and _checksum_of(earlier) in ours:
+                earlier.unlink()
+        # The script last, since the earlier one says which files are ours until they are gone.
         _write(
             target / SCRIPT, vendor_script.script(plan.fingerprint, sha256(arch), digests), 0o755
         )
-        _write(target / ARCH_FILE, arch)
-        for name, source in sources.items():
-            _write(target / QUANTIZED_FOLDER / f"{name}.xmodel", source.tobytes())
-        for earlier in (target / QUANTIZED_FOLDER).iterdir():
-            if EXPORTED_NAME.fullmatch(earlier.name) and earlier.stem not in sources:
-                earlier.unlink()
         results = [target / COMPILED_FOLDER / f"{name}.xmodel" for name in names]
         done = sum(result.is_file() and result.stat().st_size > 0 for result in results)
     except InputError:
@@ -118,32 +126,35 @@ def as_path(value: object, role: str) -> Path:
         raise InputError(f"Expected a path as {role}, got {type(value).__name__}.")
     if not os.fspath(value):
         raise InputError(f"Expected a path as {role}, got an empty name.")
+    if is_address(value):
+        raise InputError(f"Expected a path as {role}, got {printable(os.fsdecode(value))}.")
     return Path(os.fsdecode(value))
 
 
-def _require_no_foreign_files(folder: Path, arch: bytes) -> None:
-    script, earlier_arch = _head(folder / SCRIPT), _head(folder / ARCH_FILE)
-    is_exported_arch = script and earlier_arch and _OUR_ARCH.fullmatch(earlier_arch)
-    if script is not None and not script.startswith(vendor_script.HEAD.encode()):
-        foreign = SCRIPT
-    elif earlier_arch not in (None, arch) and not is_exported_arch:
-        foreign = ARCH_FILE
-    else:
-        return
-    raise InputError(
-        f"{printable(str(folder / foreign))} is not as an export wrote it, so it is not replaced. "
+def _earlier_checksums(script: Path) -> set[str]:
+    """Return those of the files that an earlier export wrote."""
+    if not os.path.lexists(script):
+        return set()
+    if _is_plain_file(script) and script.stat().st_size <= _MAX_SCRIPT_BYTES:
+        checksums = vendor_script.checksums_in(script.read_bytes())
+        if checksums is not None:
+            return checksums
+    raise _foreign(script)
+
+
+def _checksum_of(path: Path) -> str | None:
+    return sha256(path.read_bytes()) if _is_plain_file(path) else None
+
+
+def _is_plain_file(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink()
+
+
+def _foreign(path: Path) -> InputError:
+    return InputError(
+        f"{printable(str(path))} is not as an export wrote it, so it is not replaced. "
         "Move it away, or choose another folder."
     )
-
-
-def _head(path: Path) -> bytes | None:
-    """Return how a file starts, or None if nothing has its name."""
-    if not os.path.lexists(path):
-        return None
-    if path.is_symlink() or not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(_HEAD_BYTES)
 
 
 def _write(path: Path, content: bytes, mode: int | None = None) -> None:

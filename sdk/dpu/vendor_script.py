@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import re
 from collections.abc import Mapping
 
 ENVIRONMENT = "vitis-ai-pytorch"
@@ -9,8 +11,7 @@ IMAGES = {
     "2.5": "xilinx/vitis-ai-cpu:2.5.0",
     "3.0": "xilinx/vitis-ai-pytorch-cpu:ubuntu2004-3.0.0.106",
 }
-# By this, a later export knows that it may replace the script.
-HEAD = "#!/bin/sh\n# Written by `sightpack dpu export`, which replaces it.\n"
+_HEAD = "#!/bin/sh\n# Written by `sightpack dpu export`, which replaces it unless it is edited.\n"
 # All stock DPUs have this feature from release 3.0 on, and none before.
 _FEATURE_OF_RELEASE_3 = 1 << 30
 
@@ -34,7 +35,7 @@ trap 'exit 143' TERM HUP
 require_intact() {
     [ -f "$1" ] || fail "$1 is missing. Copy the whole folder that 'sightpack dpu export' wrote."
     [ "$(sha256sum <"$1" | cut -c 1-64)" = "$2" ] ||
-        fail "$1 is not as it was exported. Run 'sightpack dpu export' again."
+        fail "$1 is not as it was exported. Move it away, and run 'sightpack dpu export' again."
 }
 
 compile() {
@@ -77,4 +78,15 @@ def script(fingerprint: str, arch_sha256: str, sha256_by_name: Mapping[str, str]
     image = IMAGES[release_of(fingerprint)]
     settings = f"image={image}\nenvironment={ENVIRONMENT}\narch_sha256={arch_sha256}\n"
     steps = "".join(f"compile {name} {digest}\n" for name, digest in sha256_by_name.items())
-    return f"{HEAD}{_BODY}\n{settings}\n{steps}{_END}".encode()
+    return _sealed(f"{_HEAD}{_BODY}\n{settings}\n{steps}{_END}".encode())
+
+
+def checksums_in(content: bytes) -> set[str] | None:
+    """Return those of the files that were exported with this script; None if it was edited."""
+    if content != _sealed(content[: -len(_sealed(b""))]):
+        return None
+    return set(re.findall(r"\b[0-9a-f]{64}\b", content.decode(errors="replace")))
+
+
+def _sealed(content: bytes) -> bytes:
+    return content + f"# SHA-256 of the above: {hashlib.sha256(content).hexdigest()}\n".encode()

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import errno
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL.Image import Image
 
 from sdk.errors import InputError
+from sdk.full_disk import temporary_failure, write_failure
+from sdk.replacing import Draft
+from sdk.scratch import scratch_folder
 from sdk.streaming.containers import is_cut_short
 from sdk.streaming.video import opencv
 from sdk.text import printable
@@ -28,9 +33,8 @@ class Recording:
         self._written = 0
         # Of the last frame, in seconds: in the source, and in this file.
         self._time = self._clock = 0.0
-        self._folder = os.open(path.parent, os.O_PATH)
-        # Through the descriptor, because OpenCV takes only names in UTF-8.
-        self._draft = Path(f"/proc/self/fd/{self._folder}/.sightpack-{os.urandom(6).hex()}.mp4")
+        self._draft = Draft(path)
+        self._draft_name = f"/proc/self/fd/{self._draft.file.fileno()}"
 
     def add(self, drawing: Image, time: float) -> None:
         """Frames are repeated or dropped so that the video keeps its source's pace."""
@@ -38,12 +42,11 @@ class Recording:
         if self._writer is None:
             # The codec needs even sides.
             self._size = drawing.width + drawing.width % 2, drawing.height + drawing.height % 2
-            # OpenCV's wheels have no H.264 encoder.
-            codec = cv2.VideoWriter.fourcc(*"mp4v")
-            arguments = str(self._draft), cv2.CAP_FFMPEG, codec, self._rate, self._size
-            self._writer = cv2.VideoWriter(*arguments)
+            self._writer = self._open_writer()
         if not self._writer.isOpened():
-            raise self._failure("its folder is not writable, or a side is over 8,191 pixels")
+            if os.fstatvfs(self._draft.file.fileno()).f_bavail == 0:
+                raise self._disk_full()
+            raise self._failure("a side is over 8,191 pixels. Scale the video down.")
         frame = np.frombuffer(drawing.tobytes("raw", "BGR"), np.uint8)
         pixels = frame.reshape(drawing.height, drawing.width, 3)
         if drawing.size != self._size:
@@ -60,27 +63,44 @@ class Recording:
         # A phone's frames come a little early or late, and each should still be there once.
         return 1 if 0 <= due <= 2 else due
 
-    def finish(self) -> None:
+    def finish(self, settle: Callable[[Path, BinaryIO], Path] = lambda path, _: path) -> None:
+        """``settle`` may add to the complete file, and returns the name that it gets."""
         try:
             if self._writer is not None and self._writer.isOpened():
                 self._writer.release()
                 self._require_whole()
-                self._draft.replace(self.path)
+                asked, self.path = self.path, settle(self.path, self._draft.file)
+                self._draft.publish(self._draft.path if self.path == asked else self.path)
         except OSError as error:
-            raise self._failure(error.strerror or str(error)) from error
+            raise self._failure(write_failure(error)) from error
         finally:
-            self._draft.unlink(missing_ok=True)
-            os.close(self._folder)
+            self._draft.close()
+
+    def _open_writer(self) -> Any:
+        cv2 = self._cv2
+        # OpenCV's wheels have no H.264 encoder.
+        codec = cv2.VideoWriter.fourcc(*"mp4v")
+        try:
+            # FFmpeg takes the format from the extension, and the draft has no name.
+            with scratch_folder() as folder:
+                link = folder / "draft.mp4"
+                link.symlink_to(self._draft_name)
+                return cv2.VideoWriter(str(link), cv2.CAP_FFMPEG, codec, self._rate, self._size)
+        except OSError as error:
+            raise self._failure(f"a temporary file failed: {temporary_failure(error)}") from error
 
     def _require_whole(self) -> None:
         """OpenCV does not report a write that failed."""
-        capture = self._cv2.VideoCapture(str(self._draft), self._cv2.CAP_FFMPEG)
+        capture = self._cv2.VideoCapture(self._draft_name, self._cv2.CAP_FFMPEG)
         frames = capture.get(self._cv2.CAP_PROP_FRAME_COUNT)
         capture.release()
-        with self._draft.open("rb") as file:
-            if frames < self._written or is_cut_short(file):
-                raise self._failure("not all frames were stored. Is the disk full?")
+        if frames < self._written or is_cut_short(self._draft.file):
+            raise self._disk_full()
+
+    def _disk_full(self) -> InputError:
+        failure = self._failure("not all frames were stored. Is the disk full?")
+        failure.__cause__ = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return failure
 
     def _failure(self, reason: str) -> InputError:
-        stop = "" if reason.endswith("?") else "."
-        return InputError(f"Cannot write {printable(str(self.path))}: {reason}{stop}")
+        return InputError(f"Cannot write {printable(str(self.path))}: {reason}")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import pickle
 import socket
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from itertools import islice
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple, Union
 from sdk.cli.records import Record, record_text
 from sdk.errors import SightpackError
 from sdk.model import Model, load_model
+from sdk.scratch import memory_file
 from sdk.streaming.frames import SourceError
 from sdk.text import printable
 from sdk.versions import SIGHTPACK_VERSION
@@ -103,14 +103,11 @@ class Actor:
                     + SHARE_THE_PICTURES
                 ) from error
         # A file without a name, so that an actor which is killed leaves nothing behind.
-        with tempfile.TemporaryFile() as file:
-            file.write(self._fetch_package())
-            file.flush()
-            path = f"/proc/self/fd/{file.fileno()}"
+        with memory_file(self._fetch_package()) as path:
             try:
                 return load_model(path, job.device, job.threads, trusted_keys=job.trusted_keys)
             except SightpackError as error:
-                cause = str(error).replace(path, printable(job.package_name))
+                cause = str(error).replace(str(path), printable(job.package_name))
                 raise SightpackError(f"{node} cannot load the package: {cause}") from error
 
 

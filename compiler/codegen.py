@@ -2,40 +2,48 @@
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import tvm
 from tvm import tirx
 from tvm.relax import vm_build
+from tvm.runtime import _ffi_api
 from tvm.tirx import compilation_pipeline
 
 from compiler.executors.parts import Executable
 from compiler.gpu.plugin import plugin_object
 from compiler.linker import link
 from compiler.targets import Target
+from sdk.scratch import memory_file
 
 _PIPELINE = "sightpack"
 
 
 def build_library(executable: Executable, target: Target) -> bytes:
     # The SDK checks every argument, and TVM's own checks would double the compile time.
-    with tvm.transform.PassContext(opt_level=2), tempfile.TemporaryDirectory() as folder:
+    with tvm.transform.PassContext(opt_level=2):
         # `relax.build` takes only Relax functions, and those cannot loop.
         linked = vm_build._vmlink(
             executable.bytecode, llvm_target(target), executable.kernels, tir_pipeline=_PIPELINE
         )
-        library = Path(folder) / "model.so"
-        plugins = []
-        if target.gpu:
-            plugins.append(
-                str(plugin_object(target.gpu.backend, target.architecture, Path(folder)))
-            )
-        linked.export_library(
-            str(library), fcompile=lambda output, objects: link([*objects, *plugins], output)
-        )
-        return library.read_bytes()
+        objects = [_object_code(module) for module in _llvm_modules(linked.mod)]
+    if target.gpu:
+        objects.append(plugin_object(target.gpu.backend, target.architecture))
+    return link(objects)
+
+
+def _llvm_modules(root: Any) -> list[Any]:
+    """The kernels and the bytecode, as TVM's `export_library` would write them to a folder."""
+    kernels = root._collect_dso_modules()
+    description = kernels[-1].get_function("_get_target_string")()
+    return [*kernels, _ffi_api.ModulePackImportsToLLVM(root, False, description, "")]
+
+
+def _object_code(module: Any) -> bytes:
+    """In memory, because LLVM ends the whole process when a write to a full disk fails."""
+    with memory_file() as path:
+        module.write_to_file(str(path), fmt="o")
+        return path.read_bytes()
 
 
 def llvm_target(target: Target) -> tvm.target.Target:

@@ -6,9 +6,11 @@ import importlib.util
 import shutil
 import subprocess
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from compiler.errors import CompileError
+from sdk.scratch import memory_file
 
 LINKER_FIX = "Install the compile extra again (it brings the ziglang package), or install lld."
 
@@ -24,17 +26,24 @@ def find_linker() -> list[str] | None:
     return [lld] if lld else None
 
 
-def link(objects: Sequence[str], output: str) -> None:
+def link(objects: Sequence[bytes]) -> bytes:
+    """No file is written, so a full disk does not matter and a stopped linker leaves nothing."""
     linker = find_linker()
     if linker is None:
         raise CompileError(f"No linker was found. {LINKER_FIX}")
     # Naming no C library leaves its few symbols unversioned, so a package loads on any glibc.
-    flags = ["-shared", "--strip-all", "--eh-frame-hdr", "-z", "noexecstack"]
-    try:
-        subprocess.run(
-            [*linker, *flags, "-o", output, *objects], check=True, capture_output=True, text=True
-        )
-    except subprocess.CalledProcessError as error:
-        raise CompileError(f"The linker failed: {error.stderr.strip()}") from error
-    except OSError as error:
-        raise CompileError(f"The linker did not start: {error}. {LINKER_FIX}") from error
+    flags = ["-shared", "--strip-all", "--eh-frame-hdr", "-z", "noexecstack", "-o", "-"]
+    with ExitStack() as files:
+        paths = [files.enter_context(memory_file(code)) for code in objects]
+        try:
+            return subprocess.run(
+                [*linker, *flags, *map(str, paths)],
+                pass_fds=[int(path.name) for path in paths],
+                check=True,
+                capture_output=True,
+            ).stdout
+        except subprocess.CalledProcessError as error:
+            output = error.stderr.decode(errors="replace").strip()
+            raise CompileError(f"The linker failed: {output}") from error
+        except OSError as error:
+            raise CompileError(f"The linker did not start: {error}. {LINKER_FIX}") from error

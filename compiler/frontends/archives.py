@@ -5,7 +5,6 @@ import gzip
 import lzma
 import stat
 import tarfile
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -22,6 +21,8 @@ from compiler.frontends.folders import import_folder
 from compiler.frontends.formats import LARGEST_FILE, digest_of
 from compiler.frontends.imported import Imported, Request
 from compiler.frontends.readers import import_onnx
+from sdk.full_disk import is_disk_full, temporary_failure
+from sdk.scratch import scratch_folder
 
 MOST_BYTES = 8 * 2**30
 MOST_ENTRIES = 10_000
@@ -38,9 +39,9 @@ Entry = tuple[str, IO[bytes] | None]
 
 
 def import_archive(path: Path, request: Request) -> Imported:
-    with tempfile.TemporaryDirectory(prefix="sightpack-") as folder:
-        unpack(path, Path(folder))
-        imported = import_folder(Path(folder), request, path.name)
+    with scratch_folder() as folder:
+        unpack(path, folder)
+        imported = import_folder(folder, request, path.name)
         if imported.path is not None:
             imported = _without_files(imported, imported.path.parent, path.name)
     return replace(imported, name=path.name, sha256=digest_of([path]))
@@ -70,6 +71,9 @@ def unpack(path: Path, folder: Path) -> None:
                             raise _too_large(path, f"{MOST_BYTES / 2**30:g} GB")
                         file.write(chunk)
     except (*_DAMAGE, OSError, ValueError, RuntimeError) as error:
+        if is_disk_full(error):
+            problem = f"Cannot unpack {path.name!r} in {str(folder.parent)!r}"
+            raise CompileError(f"{problem}: {temporary_failure(error)}") from error
         is_ours = isinstance(error, OSError) and error.errno is not None
         advice = "unpack it yourself and name the model" if is_ours else "download it again"
         raise CompileError(

@@ -11,6 +11,8 @@ from huggingface_hub import errors
 
 from compiler.errors import CompileError, summarize
 from compiler.frontends.imported import Request
+from sdk.addresses import shown_address
+from sdk.full_disk import is_disk_full, write_failure
 
 _ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/[\w-]+|[^/]+))?(?:/(.*))?")
 
@@ -22,8 +24,8 @@ class Repository:
         parts = _ADDRESS.fullmatch(address)
         if parts is None:
             raise CompileError(
-                f"{address!r} is not a Hub address: write hf://owner/name, perhaps followed by "
-                "@revision and /path/of/model.onnx."
+                f"{shown_address(address)!r} is not a Hub address: write hf://owner/name, perhaps "
+                "followed by @revision and /path/of/model.onnx."
             )
         self.name, self.path = parts[1], parts[3] or None
         self._revision = unquote(parts[2] or "main")
@@ -80,6 +82,9 @@ class Repository:
                 "tag or a commit."
             ) from error
         except Exception as error:
+            if is_disk_full(error):
+                reason = write_failure(error, "Free some space, or set HF_HOME to another folder.")
+                raise CompileError(f"Cannot store {self.name} in the cache: {reason}") from error
             status = getattr(getattr(error, "response", None), "status_code", None)
             if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
                 raise CompileError(

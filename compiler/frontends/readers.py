@@ -14,6 +14,8 @@ from compiler.frontends.formats import Format, identify, identify_stream, parse_
 from compiler.frontends.imported import Imported, Request
 from compiler.frontends.reference import OnnxReference
 from compiler.naming import HUB_SCHEME
+from sdk.addresses import is_address
+from sdk.text import printable
 
 _HUB_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "model.onnx", "onnx/model.onnx")
 # Front ends that take a file's name and bytes, and those that take its path.
@@ -42,6 +44,11 @@ def read_model(source: Any, request: Request) -> Imported:
     if isinstance(source, str) and source.startswith(HUB_SCHEME):
         return _call("hub.import_hub", source, request)
     if isinstance(source, str | os.PathLike):
+        if is_address(source):
+            raise CompileError(
+                f"Cannot read the model {printable(os.fsdecode(source))}. Download it first: only "
+                "hf://owner/name addresses are fetched."
+            )
         return read_path(Path(source), request)
     # By name, since a framework that made no such object need not be installed.
     ancestors = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(source).mro()}

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from compiler.errors import CompileError
-from sdk.archive import replacing
+from sdk.full_disk import write_failure
+from sdk.replacing import replacing
 from sdk.text import printable
 
 Records = dict[str, dict[str, float]]
@@ -48,8 +49,9 @@ def write_records(path: Path, records: Records) -> None:
             content = {_MARK: _VERSION, "layers": records}
             file.write(json.dumps(content, indent=1).encode() + b"\n")
     except OSError as error:
-        reason = error.strerror or error
-        raise CompileError(f"Cannot write {printable(str(path))}: {reason}.") from error
+        raise CompileError(
+            f"Cannot write {printable(str(path))}: {write_failure(error)}"
+        ) from error
 
 
 def _are_ratios(ratios: Any) -> bool:

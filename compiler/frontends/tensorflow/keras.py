@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,8 @@ from compiler.frontends.imported import Imported, Request, Tensors
 from compiler.frontends.tensorflow import keras_content
 from compiler.frontends.tensorflow.families import keras_metadata
 from compiler.frontends.tensorflow.loaded import import_function
+from sdk.full_disk import is_disk_full, temporary_failure
+from sdk.scratch import scratch_folder
 from sdk.text import printable
 
 _SHOWN = 4
@@ -30,6 +31,9 @@ def import_keras_file(path: Path, request: Request) -> Imported:
         except (CompileError, ImportError, MemoryError):
             raise
         except Exception as error:
+            if is_disk_full(error):
+                problem = f"Cannot make a temporary copy of {path.name!r}"
+                raise CompileError(f"{problem}: {temporary_failure(error)}") from error
             raise CompileError(
                 f"Keras cannot load {path.name!r} ({_cause(error)}): if the file is whole, load it "
                 "where it was made, with its own layers, and compile it as a SavedModel."
@@ -82,9 +86,9 @@ def _load(path: Path, request: Request) -> Any:
             "--trust-code if you trust its author."
         )
     keras = _keras()
-    with tempfile.TemporaryDirectory(prefix="sightpack-") as folder:
+    with scratch_folder() as folder:
         # Keras goes by the file's extension.
-        named = Path(folder, "model.h5" if is_hdf5 else "model.keras")
+        named = folder / ("model.h5" if is_hdf5 else "model.keras")
         if is_keras_2:
             import h5py
 

@@ -21,17 +21,11 @@ _FLAGS = (
 ).split()
 
 
-def plugin_object(backend: str, architecture: str, folder: Path) -> Path:
-    """Write the object file for a back end and a host architecture into the folder."""
+def plugin_object(backend: str, architecture: str) -> bytes:
+    """Return the object file for a back end and a host architecture."""
     if backend not in _BACKENDS or architecture not in _ARCHITECTURES:
         raise CompileError(f"There is no GPU plug-in for {backend} on {architecture}.")
-    path = folder / f"{backend}_plugin.o"
-    code = _compiled(backend, architecture)
-    try:
-        path.write_bytes(code)
-    except OSError as error:
-        raise CompileError(f"Cannot write {path}: {error.strerror}.") from error
-    return path
+    return _compiled(backend, architecture)
 
 
 @cache

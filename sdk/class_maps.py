@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdk.geometry import Placement
-from sdk.masks import Floats, LazyMasks, Patch, Rectangle, SoftMask, mixed, samples_along, trimmed
+from sdk.masks import (
+    STRIP_BYTES,
+    STRIP_PIXELS,
+    Floats,
+    LazyMasks,
+    Patch,
+    Rectangle,
+    Samples,
+    SoftMask,
+    mixed,
+    samples_along,
+    strips,
+    trimmed,
+)
+from sdk.metering import reserve, scratch
 
 ClassMap = NDArray[np.int32]
 NO_CLASS = -1
@@ -28,22 +43,32 @@ def class_map(segmentation: Segmentation, placement: Placement) -> ClassMap:
     grid = SoftMask(values if values.ndim == 2 else values[0], extent, extent, 0)
     columns = samples_along(grid, 0, placement.width, placement.resized_width, placement.left)
     rows = samples_along(grid, 1, placement.height, placement.resized_height, placement.top)
+    reserve(4 * placement.height * placement.width)
     classes = np.full((placement.height, placement.width), NO_CLASS, np.int32)
     if columns is None or rows is None:
         return classes
     values, seen = values[..., rows.cells, columns.cells], classes[rows.pixels, columns.pixels]
-    if values.ndim == 2:
-        down, across = (np.where(s.weights < 0.5, s.before, s.after) for s in (rows, columns))
-        seen[:] = np.maximum(values[down].astype(np.int32)[:, across], NO_CLASS)
-        return classes
-    scores = np.ascontiguousarray(values, np.float32)
-    best = np.full(seen.shape, -np.inf, np.float32)
+    if values.ndim == 3:
+        values = np.ascontiguousarray(values, np.float32)
+    fill = _fill_by_scores if values.ndim == 3 else _fill_by_ids
+    with scratch(STRIP_BYTES):
+        for place, strip in strips(rows, seen.shape[1]):
+            fill(seen[place], values[..., strip.cells, :], strip, columns)
+    return classes
+
+
+def _fill_by_ids(classes: ClassMap, ids: NDArray[Any], rows: Samples, columns: Samples) -> None:
+    down, across = (np.where(s.weights < 0.5, s.before, s.after) for s in (rows, columns))
+    classes[:] = np.maximum(ids[down].astype(np.int32)[:, across], NO_CLASS)
+
+
+def _fill_by_scores(classes: ClassMap, scores: Floats, rows: Samples, columns: Samples) -> None:
+    best = np.full(classes.shape, -np.inf, np.float32)
     with np.errstate(invalid="ignore", over="ignore"):
         for class_id in _contenders(scores):
             own = mixed(mixed(scores[class_id].T, columns).T, rows)
-            np.copyto(seen, class_id, where=own > best)
+            np.copyto(classes, class_id, where=own > best)
             np.fmax(best, own, out=best)
-    return classes
 
 
 def _contenders(scores: Floats) -> list[int]:
@@ -58,7 +83,12 @@ def _contenders(scores: Floats) -> list[int]:
 
 def classes_by_area(classes: ClassMap) -> tuple[NDArray[np.int64], Floats]:
     """Return the classes that are present, largest first, and each one's share of the picture."""
-    class_ids, counts = np.unique(classes[classes != NO_CLASS], return_counts=True)
+    flat, areas = classes.reshape(-1), Counter[int]()
+    for start in range(0, flat.size, STRIP_PIXELS):
+        found, counts = np.unique(flat[start : start + STRIP_PIXELS], return_counts=True)
+        areas.update(dict(zip(found.tolist(), counts.tolist())))
+    del areas[NO_CLASS]
+    class_ids, counts = np.array(sorted(areas.items()), np.int64).reshape(-1, 2).T
     order = np.argsort(-counts, kind="stable")
     return class_ids[order].astype(np.int64), (counts[order] / classes.size).astype(np.float32)
 
@@ -74,4 +104,5 @@ class ClassMasks(LazyMasks):
         return ClassMasks(self._classes, self._class_ids[list(indices)])
 
     def patch(self, index: int) -> Patch:
-        return trimmed(self._classes == int(self._class_ids[index]))
+        with scratch(self._classes.size):
+            return trimmed(self._classes == int(self._class_ids[index]))

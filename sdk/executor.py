@@ -31,6 +31,7 @@ MAX_THREADS = 1024
 _MOST_THREADS_BESIDE_A_GPU = 4
 
 Answer = TypeVar("Answer")
+Around = Callable[[Session], AbstractContextManager[object]]
 
 __all__ = ["Executor", "Tensors", "thread_count"]
 
@@ -107,7 +108,7 @@ class Executor:
         self.takes_rgbx = _widest_pixel(variant.library) == 4
         self._claim = Claim(self.threads)
         self._twins: WeakSet[Executor] = WeakSet()
-        self._last_check: Callable[[], None] | None = None
+        self._around: Around = nullcontext
         self.device = "cpu" if accelerator is None else accelerator.name
         if gpu is None:
             self._start(SESSIONS[kind], variant)
@@ -128,11 +129,11 @@ class Executor:
         self._worker = Worker(partial(kind, variant), Session.close)
         self._queue = self._worker.call(lambda session: session.gpu)
 
-    def checking(self, last_check: Callable[[], None]) -> Executor:
-        """Return the same executor, whose calls ``last_check`` may end when their turn comes."""
-        checked = copy.copy(self)
-        checked._last_check = last_check
-        return checked
+    def within(self, around: Around) -> Executor:
+        """Return the same executor, whose calls run in this context once their turn has come."""
+        wrapped = copy.copy(self)
+        wrapped._around = around
+        return wrapped
 
     def twin(self, threads: int) -> Executor:
         """Return an executor that shares this one's code and weights, and runs beside it."""
@@ -161,12 +162,10 @@ class Executor:
     def call(self, job: Callable[[Session], Answer]) -> Answer:
         """Run a function on the model's thread, once other models leave it the cores."""
         # A GPU's model mostly waits, so it neither takes a turn nor waits for one.
-        claim, last_check = self._claim if self._queue is None else None, self._last_check
+        claim, around = self._claim if self._queue is None else None, self._around
 
         def in_turn(session: Session) -> Answer:
-            with nullcontext() if claim is None else cores.turn(claim):
-                if last_check is not None:
-                    last_check()
+            with nullcontext() if claim is None else cores.turn(claim), around(session):
                 return job(session)
 
         return self._worker.call(in_turn)

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sdk.geometry import Placement
+from sdk.metering import reserve, scratch
 
 Bools = NDArray[np.bool_]
 Floats = NDArray[np.float32]
 # x1 y1 x2 y2 in pixels of the model's input.
 Rectangle = Sequence[float]
+
+# Maps are enlarged a strip at a time, so that a large image takes no floats for each pixel.
+STRIP_PIXELS = 1 << 18
+STRIP_BYTES = 32 * STRIP_PIXELS
 
 
 class SoftMask(NamedTuple):
@@ -31,7 +36,7 @@ class SoftMask(NamedTuple):
     coefficients: Floats | None = None
 
 
-class _Samples(NamedTuple):
+class Samples(NamedTuple):
     """Along one axis: a run of the picture's pixels, and the cells of the map that they mix."""
 
     pixels: slice
@@ -86,6 +91,7 @@ class LazyMasks(ABC):
         return np.asarray(self.select([index])()[0])
 
     def __call__(self) -> Bools:
+        reserve(math.prod(self.shape))
         painted = np.zeros(self.shape, bool)
         for index, picture in enumerate(painted):
             patch = self.patch(index)
@@ -114,8 +120,12 @@ class SoftMasks(LazyMasks):
             if mask.coefficients is not None:
                 # Not matmul, whose BLAS threads would spin on the model's cores.
                 values = np.einsum("yxc,c->yx", values, mask.coefficients)
-            values = mixed(mixed(values.T, columns).T, rows)
-            return Patch(rows.pixels.start, columns.pixels.start, values > mask.threshold)
+            pixels = np.empty((len(rows.weights), len(columns.weights)), bool)
+            with scratch(pixels.size + STRIP_BYTES):
+                for place, strip in strips(rows, len(columns.weights)):
+                    own = mixed(mixed(values[strip.cells].T, columns).T, strip)
+                    np.greater(own, mask.threshold, out=pixels[place])
+        return Patch(rows.pixels.start, columns.pixels.start, pixels)
 
 
 class BuildOnce:
@@ -156,7 +166,7 @@ def paint(masks: Sequence[SoftMask], placement: Placement) -> Bools:
 
 def samples_along(
     mask: SoftMask, axis: int, size: int, resized: int, offset: int
-) -> _Samples | None:
+) -> Samples | None:
     """Axis 0 is x and 1 is y, as in a rectangle."""
     zoom, count = resized / size, mask.values.shape[1 - axis]
     first, stop = (
@@ -171,10 +181,23 @@ def samples_along(
     after = np.minimum(before + 1, count - 1)
     weights = (at - before).astype(np.float32)
     cells = slice(before[0], after[-1] + 1)
-    return _Samples(slice(first, stop), cells, before - before[0], after - before[0], weights)
+    return Samples(slice(first, stop), cells, before - before[0], after - before[0], weights)
 
 
-def mixed(values: Floats, samples: _Samples) -> Floats:
+def strips(rows: Samples, width: int) -> Iterator[tuple[slice, Samples]]:
+    """Yield each strip's place among the rows, and its samples, with cells counted among theirs."""
+    step = max(STRIP_PIXELS // width, 1)
+    for top in range(0, len(rows.weights), step):
+        place = slice(top, top + step)
+        before, after = rows.before[place], rows.after[place]
+        cells = slice(before[0], after[-1] + 1)
+        yield (
+            place,
+            Samples(place, cells, before - before[0], after - before[0], rows.weights[place]),
+        )
+
+
+def mixed(values: Floats, samples: Samples) -> Floats:
     values = np.ascontiguousarray(values)
     low, blend = values[samples.before], values[samples.after]
     blend -= low

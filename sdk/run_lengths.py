@@ -9,11 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdk.masks import LazyMasks, Patch, trimmed
+from sdk.metering import reserve, scratch
 
 _BITS = 5
 _MORE = 1 << _BITS
 # Enough digits for any 32-bit run and its sign.
 _DIGITS = 7
+# The most that a run takes while it is written out as text or numbers, and what stays of that.
+_RUN_SCRATCH_BYTES, _RUN_BYTES = 256, 24
 
 
 def encode_masks(masks: LazyMasks) -> list[dict[str, Any]]:
@@ -24,7 +27,11 @@ def encode_masks(masks: LazyMasks) -> list[dict[str, Any]]:
 def mask_runs(masks: LazyMasks) -> Iterator[NDArray[np.int64]]:
     """Yield each mask's uncompressed counts."""
     count, height, width = masks.shape
-    return (_runs(masks.patch(index), height, width) for index in range(count))
+    for index in range(count):
+        edges = _edges(masks.patch(index), height)
+        reserve(_RUN_BYTES * len(edges))
+        with scratch(_RUN_SCRATCH_BYTES * len(edges)):
+            yield _runs(edges, height * width)
 
 
 class RunLengthMasks(LazyMasks):
@@ -48,14 +55,20 @@ class RunLengthMasks(LazyMasks):
         return patch._replace(left=patch.left + left) if patch.pixels.size else patch
 
 
-def _runs(patch: Patch, height: int, width: int) -> NDArray[np.int64]:
-    """Lengths of alternately blank and filled runs, down one column after another."""
-    changes = np.diff(patch.pixels.T, axis=1, prepend=False, append=False)
-    columns, rows = np.divmod(np.flatnonzero(changes), changes.shape[1])
-    edges = (columns + patch.left) * height + rows + patch.top
+def _edges(patch: Patch, height: int) -> NDArray[np.intp]:
+    """Where a run ends, counted down one column after another."""
+    with scratch(4 * patch.pixels.size):
+        changes = np.diff(patch.pixels.T, axis=1, prepend=False, append=False)
+        with scratch(48 * int(np.count_nonzero(changes))):
+            columns, rows = np.divmod(np.flatnonzero(changes), changes.shape[1])
+            return np.asarray((columns + patch.left) * height + rows + patch.top)
+
+
+def _runs(edges: NDArray[np.intp], pixels: int) -> NDArray[np.int64]:
+    """Lengths of alternately blank and filled runs."""
     # A run that goes on at the top of the next column has ended and begun at one place.
-    edges, repeats = np.unique(edges[edges < height * width], return_counts=True)
-    return np.asarray(np.diff(edges[repeats == 1], prepend=0, append=height * width), np.int64)
+    edges, repeats = np.unique(edges[edges < pixels], return_counts=True)
+    return np.asarray(np.diff(edges[repeats == 1], prepend=0, append=pixels), np.int64)
 
 
 def _as_text(runs: NDArray[np.int64]) -> str:

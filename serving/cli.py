@@ -1,9 +1,8 @@
-"""``sightpack serve``. Every command imports this file, so gRPC is imported only to serve."""
+"""``sightpack serve``. Every command imports this file, so the server is imported only to serve."""
 
 from __future__ import annotations
 
 import argparse
-import os
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -13,7 +12,13 @@ from sdk.cli.common import add_trust_argument, trusted_keys
 from sdk.errors import SightpackError
 from sdk.executor import MAX_THREADS
 from sdk.extras import missing_extra
-from serving.settings import DEFAULT_METRICS_PORT, TOKEN_VARIABLE, Settings
+from serving.settings import (
+    DEFAULT_MEMORY_MB,
+    DEFAULT_METRICS_PORT,
+    LEAST_MEMORY_MB,
+    TOKEN_VARIABLE,
+    Settings,
+)
 
 
 def add_serve_command(commands: Any) -> None:
@@ -51,10 +56,14 @@ def add_serve_command(commands: Any) -> None:
     number(group, "--batch-delay-ms", float, 0, 60000, "that a request waits for a fuller batch")
 
     group = parser.add_argument_group("limits")
+    usual_memory = f"default: half of what is free, up to {DEFAULT_MEMORY_MB}"
+    memory = f"MiB for uploads, images, working memory and replies; {usual_memory}"
+    number(group, "--max-memory-mb", int, LEAST_MEMORY_MB, 1 << 24, memory)
+    number(group, "--stall-seconds", float, 1, 86400, "that a half-sent or unread message may rest")
     number(group, "--max-queue", int, 1, 1 << 20, "requests that wait for each model")
     number(group, "--max-queue-mb", int, 1, 1 << 20, "MiB of all unanswered requests")
     number(group, "--max-message-mb", int, 1, 2047, "MiB of one request or reply")
-    number(group, "--max-calls", int, 1, 1 << 20, "open inference calls and streams")
+    number(group, "--max-calls", int, 1, 1 << 20, "inference calls that are being answered")
     number(group, "--max-megapixels", int, 1, Settings.max_megapixels, "of one picture")
 
     group = parser.add_argument_group("watching")
@@ -90,8 +99,6 @@ def _within(kind: type, least: int, most: int) -> Callable[[str], object]:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    # gRPC's own lines are not JSON, and repeat what we report.
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         from serving.models.placement import parse_devices
         from serving.server import serve

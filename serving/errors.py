@@ -9,6 +9,12 @@ from serving import logs
 
 # A status travels in a header, escaped to three times its length, and clients allow 8 KB.
 _LONGEST_MESSAGE_BYTES = 2000
+_STATUSES = (
+    "OK CANCELLED UNKNOWN INVALID_ARGUMENT DEADLINE_EXCEEDED NOT_FOUND ALREADY_EXISTS "
+    "PERMISSION_DENIED RESOURCE_EXHAUSTED FAILED_PRECONDITION ABORTED OUT_OF_RANGE UNIMPLEMENTED "
+    "INTERNAL UNAVAILABLE DATA_LOSS UNAUTHENTICATED"
+)
+STATUS_NUMBERS = {name: number for number, name in enumerate(_STATUSES.split())}
 
 
 class ServerError(SightpackError):

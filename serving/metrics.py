@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
-from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app, start_http_server
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
@@ -35,6 +37,8 @@ _FAMILIES = {
     "sightpack_calls": ("counter", "gRPC calls that have ended"),
     "sightpack_open_calls": ("gauge", "Inference calls and streams that are open"),
     "sightpack_queued_bytes": ("gauge", "Size of the requests that are not yet answered"),
+    "sightpack_memory_bytes": ("gauge", "The part of the memory budget that is claimed"),
+    "sightpack_memory_limit_bytes": ("gauge", "The memory budget"),
 }
 _REASONS = {
     "RESOURCE_EXHAUSTED": "REJECTED",
@@ -68,6 +72,8 @@ class ServerCollector(Collector):
             yield "sightpack_calls", "_total", {"method": method, "code": code}, count
         yield "sightpack_open_calls", "", {}, self._calls.open["calls"]
         yield "sightpack_queued_bytes", "", {}, self._dispatcher.queued_bytes
+        yield "sightpack_memory_bytes", "", {}, self._dispatcher.budget.used
+        yield "sightpack_memory_limit_bytes", "", {}, self._dispatcher.budget.limit
 
 
 def _model_samples(slot: Slot) -> Iterator[Sample]:
@@ -101,10 +107,20 @@ def serve_metrics(collector: Collector, host: str, settings: Settings) -> int | 
     ProcessCollector(registry=registry)
     port = DEFAULT_METRICS_PORT if settings.metrics_port is None else settings.metrics_port
     try:
-        return int(start_http_server(port, host, registry)[0].server_port)
+        server = start_http_server(port, host, registry)[0]
     except OSError as error:
         message = f"Cannot serve metrics on port {port}: {error.strerror}. Set --metrics-port."
         if settings.metrics_port is not None:
             raise SightpackError(message) from error
         logs.warning("no_metrics", reason=message)
         return None
+    server.set_app(partial(_only_metrics, make_wsgi_app(registry)))
+    return int(server.server_port)
+
+
+def _only_metrics(metrics: Callable[..., Any], request: dict[str, Any], respond: Any) -> Any:
+    """The library answers on every path, which would let a misdirected health probe pass."""
+    if request["PATH_INFO"] == "/metrics":
+        return metrics(request, respond)
+    respond("404 Not Found", [("Content-Type", "text/plain")])
+    return [b"This port has only /metrics. Health checks go to the gRPC port.\n"]

@@ -5,11 +5,7 @@ from __future__ import annotations
 import hmac
 import os
 import ssl
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
-
-import grpc
+from collections.abc import Mapping
 
 from sdk.errors import InputError
 from sdk.text import printable
@@ -22,8 +18,8 @@ class Token:
     def __init__(self, text: str) -> None:
         self._expected = text.encode()
 
-    def require(self, metadata: Iterable[tuple[str, Any]]) -> None:
-        scheme, _, given = str(dict(metadata).get("authorization", "")).partition(" ")
+    def require(self, metadata: Mapping[str, str]) -> None:
+        scheme, _, given = metadata.get("authorization", "").partition(" ")
         is_right = hmac.compare_digest(given.strip().encode(errors="replace"), self._expected)
         if not is_right or scheme.lower() != "bearer":
             raise ServerError(
@@ -41,26 +37,22 @@ def read_token(settings: Settings) -> Token | None:
     return None
 
 
-def read_credentials(settings: Settings) -> Any:
-    """Return gRPC's credentials; None without TLS."""
+def tls_context(settings: Settings) -> ssl.SSLContext | None:
     chain, key, authority = settings.tls_cert, settings.tls_key, settings.tls_client_ca
     if chain is None and key is None and authority is None:
         return None
     if chain is None or key is None:
         raise InputError("TLS needs both --tls-cert and --tls-key.")
-    pair = read_file(key, "--tls-key"), read_file(chain, "--tls-cert")
-    roots = None if authority is None else read_file(authority, "--tls-client-ca")
-    _try_out(chain, key, authority)
-    return grpc.ssl_server_credentials([pair], roots, require_client_auth=roots is not None)
-
-
-def _try_out(chain: Path, key: Path, authority: Path | None) -> None:
-    """gRPC would say only that it cannot listen."""
+    for flag, path in (("--tls-cert", chain), ("--tls-key", key), ("--tls-client-ca", authority)):
+        if path is not None:
+            read_file(path, flag)  # OpenSSL would not say which file it cannot open.
 
     def refuse_passphrase() -> str:
         raise InputError("--tls-key is encrypted. Save it without a passphrase: openssl pkey.")
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.set_alpn_protocols(["h2"])
     try:
         context.load_cert_chain(chain, key, refuse_passphrase)
     except ssl.SSLError as error:
@@ -71,5 +63,7 @@ def _try_out(chain: Path, key: Path, authority: Path | None) -> None:
     try:
         if authority is not None:
             context.load_verify_locations(authority)
+            context.verify_mode = ssl.CERT_REQUIRED
     except ssl.SSLError as error:
         raise InputError("--tls-client-ca must hold certificates in PEM.") from error
+    return context

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sdk.memory import available_bytes
 from sdk.pixels import MAX_PIXELS
 
 DEFAULT_METRICS_PORT = 8002
+DEFAULT_MEMORY_MB, LEAST_MEMORY_MB = 1024, 16
 TOKEN_VARIABLE = "SIGHTPACK_TOKEN"
 
 
@@ -25,6 +27,9 @@ class Settings:
     max_batch: int = 8
     batch_delay_ms: float = 0.0
 
+    # None is half of the free memory, up to DEFAULT_MEMORY_MB.
+    max_memory_mb: int | None = None
+    stall_seconds: float = 30.0
     max_queue: int = 128
     max_queue_mb: int = 512
     max_message_mb: int = 256
@@ -51,6 +56,16 @@ class Settings:
 
     def device_of(self, model: str) -> str:
         return self.model_devices.get(model, self.device)
+
+    def memory_bytes(self) -> int:
+        """Return the size of the memory budget. By default that depends on what is free now."""
+        usual = max(min(available_bytes() >> 21, DEFAULT_MEMORY_MB), LEAST_MEMORY_MB)
+        return (self.max_memory_mb or usual) << 20
+
+    @property
+    def most_open(self) -> int:
+        """How many calls, and how many connections, may be open, idle ones included."""
+        return max(4 * self.max_calls, 4096)
 
     @property
     def message_bytes(self) -> int:

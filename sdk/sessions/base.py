@@ -11,7 +11,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from sdk import memory, native
+from sdk import memory, metering, native
 from sdk.accelerators import Accelerator, RegionCalls
 from sdk.errors import InputError
 from sdk.gpu.base import Program
@@ -92,6 +92,8 @@ class Session(ABC):
     def picture_bytes(self, size: int) -> Bytes:
         """Return room for a picture input, which the next call of this method reuses."""
         if not size <= self._picture_bytes.size <= size * _MOST_SLACK:
+            needed = self.working_bytes() - self._picture_bytes.size + size
+            metering.working_memory(needed, needed, needed)
             self._picture_bytes = memory.allocate_pages(size)
         return self._picture_bytes[:size]
 
@@ -105,6 +107,10 @@ class Session(ABC):
     def working_bytes(self) -> int:
         """Return the memory that the last call needed besides the weights."""
         return self._arena.size + self._picture_bytes.size
+
+    def free_working_memory(self) -> None:
+        """Give back what a later call can allocate again."""
+        self._picture_bytes = memory.allocate(0)
 
     def _replace_arena(self, size: int) -> None:
         if self.gpu is not None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sdk import memory
+from sdk import memory, metering
 from sdk.manifest import byte_size, static_shape
 from sdk.sessions.base import LoadedVariant, Session, Tensors
 from sdk.tensors import Input
@@ -19,8 +19,10 @@ class GraphSession(Session):
             (spec.name, np.dtype(spec.dtype), static_shape(spec), byte_size(spec))
             for spec in variant.outputs
         ]
+        self._output_bytes = sum(map(byte_size, variant.outputs))
 
     def run(self, inputs: Sequence[Input]) -> Tensors:
+        metering.reserve(self._output_bytes)
         outputs: Tensors = {}
         buffers = []
         for name, dtype, shape, size in self._outputs:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sdk import memory
+from sdk import memory, metering
 from sdk.errors import InputError
 from sdk.memory import Bytes
 from sdk.sessions.base import LoadedVariant, Session, Tensors
@@ -33,7 +34,8 @@ class VmSession(Session):
             for axis, size in enumerate(spec.shape)
             if isinstance(size, str)
         ]
-        self._touched_bytes = self._small_calls = 0
+        self._small_calls = 0
+        self._runs_on_host = self.gpu is None or bool(self.gpu.program.plan.host_steps)
 
     def run(self, inputs: Sequence[Input]) -> Tensors:
         outputs = self._copy_outputs(self._execute(inputs, keep_all=False))
@@ -48,22 +50,43 @@ class VmSession(Session):
         return outputs, arena, list(answer)
 
     def working_bytes(self) -> int:
-        return self._touched_bytes + self._picture_bytes.size
+        return self._touched_bytes * self._runs_on_host + self._picture_bytes.size
+
+    def free_working_memory(self) -> None:
+        super().free_working_memory()
+        self._replace_arena(self._arena.size)
+
+    def _replace_arena(self, size: int) -> None:
+        super()._replace_arena(size)
+        self._touched_bytes = 0
 
     def _execute(self, inputs: Sequence[Input], keep_all: bool) -> Iterator[int]:
         sizes = [inputs[number].shape[axis] for number, axis in self._open_axes]
+        # The code keeps its own accounts at the arena's start.
+        needed = max(self._touched_bytes, self.variant.arena_bytes)
         while True:
+            allowed = self._allowed_bytes(needed)
+            if needed > self._arena.size:
+                self._replace_arena(self.variant.arena_bytes)
+                self._replace_arena(self._size_for(needed))
+            allowed = min(allowed, self._arena.size)
             try:
-                answer: Sequence[int] = self._call(inputs, *sizes, self._arena.size, int(keep_all))
+                answer: Sequence[int] = self._call(inputs, *sizes, allowed, int(keep_all))
                 return iter(answer)
             except MemoryError:
+                # A model changes nothing but its arena, so the call can simply start again.
                 needed = self._used_bytes()
-                if needed <= self._arena.size:
+                if needed <= allowed:
                     raise
-            # A model changes nothing but its arena, so the call can simply start again.
-            self._replace_arena(self.variant.arena_bytes)
-            self._touched_bytes = 0
-            self._replace_arena(self._size_for(needed))
+            finally:
+                self._touched_bytes = max(self._touched_bytes, min(self._used_bytes(), allowed))
+
+    def _allowed_bytes(self, needed: int) -> int:
+        """Return how much of the arena the code may touch, which a server's budget limits."""
+        if not self._runs_on_host:
+            return sys.maxsize
+        other, wanted = self._picture_bytes.size, 2 * needed + _SMALL_BYTES
+        return metering.working_memory(needed + other, wanted + other, sys.maxsize) - other
 
     def _size_for(self, needed: int) -> int:
         on_host = min(needed * _GROWTH, _require_room(needed))
@@ -89,6 +112,7 @@ class VmSession(Session):
                 stored: NDArray[Any] = np.ndarray(shape, spec.dtype, self._arena, start)
             except ValueError as error:  # Empty, but with other dimensions too large for numpy.
                 raise InputError(f"This input gives an output the shape {shape}.") from error
+            metering.reserve(stored.nbytes)
             if stored.nbytes > _SMALL_BYTES:
                 _require_room(stored.nbytes)
             outputs[spec.name] = stored.copy()
@@ -99,7 +123,6 @@ class VmSession(Session):
 
     def _shrink_when_idle(self) -> None:
         used = self._used_bytes()
-        self._touched_bytes = max(self._touched_bytes, used)
         is_small = self._touched_bytes > max(used * _GROWTH, _SMALL_BYTES)
         self._small_calls = self._small_calls + 1 if is_small else 0
         if self._small_calls >= _CALLS_BEFORE_SHRINKING:
@@ -107,7 +130,6 @@ class VmSession(Session):
             if self.gpu is not None:
                 size = min(size, max(int(used * _DEVICE_GROWTH), self.variant.arena_bytes))
             self._replace_arena(size)
-            self._touched_bytes = 0
 
 
 def _require_room(size: int) -> int:

@@ -12,12 +12,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from serving import logs
+from serving.budget import Budget, Claim, Use
 from serving.errors import ServerError, for_caller, too_large
 from serving.execution.scheduler import Job
 from serving.execution.work import Work
 from serving.models.repository import Repository
 from serving.models.served import ServedModel
 from serving.settings import Settings
+from serving.transport.call import Pieces
 
 
 class Plan(NamedTuple):
@@ -25,14 +27,22 @@ class Plan(NamedTuple):
 
     works: Sequence[Work]
     # From the works' answers to the serialised reply.
-    reply: Callable[[list[Any]], bytes]
+    reply: Callable[[list[Any]], Pieces]
     # Seconds that it may wait, besides the call's deadline.
     timeout: float | None = None
+    # The bytes that a work's answer holds.
+    size_of: Callable[[Any], int] = len
 
 
 class Arrival(NamedTuple):
     size: int
-    seconds_left: float | None
+    seconds_left: float
+    # It covers the request and the message that it came in. Accepting the request takes it over.
+    claim: Claim
+    # It gets the answers, as they are made.
+    reply_claim: Claim
+    # Whether the work should wait, since its caller is behind with reading.
+    is_held_back: Callable[[], bool] = lambda: False
 
 
 class Address(NamedTuple):
@@ -42,15 +52,15 @@ class Address(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(self, repository: Repository, settings: Settings) -> None:
-        self._repository, self._settings = repository, settings
+    def __init__(self, repository: Repository, settings: Settings, budget: Budget) -> None:
+        self._repository, self._settings, self.budget = repository, settings, budget
         self.queued_bytes = 0
 
     def start(
         self, address: Address, arrival: Arrival, plan_for: Callable[[ServedModel], Plan]
-    ) -> asyncio.Future[bytes]:
+    ) -> asyncio.Future[Pieces]:
         """Return the coming reply, or ServerError. Cancelling it withdraws the request."""
-        reply: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        reply: asyncio.Future[Pieces] = asyncio.get_running_loop().create_future()
         start, model = time.monotonic(), None
         try:
             model = self._repository.find(address.model, address.version)
@@ -61,7 +71,7 @@ class Dispatcher:
         return reply
 
     def _enqueue(
-        self, model: ServedModel, plan: Plan, arrival: Arrival, reply: asyncio.Future[bytes]
+        self, model: ServedModel, plan: Plan, arrival: Arrival, reply: asyncio.Future[Pieces]
     ) -> None:
         if self.queued_bytes and self.queued_bytes + arrival.size > self._settings.queue_bytes:
             raise ServerError(
@@ -69,18 +79,28 @@ class Dispatcher:
                 f"The server's queue of {self._settings.max_queue_mb} MiB is full. "
                 "Try again later.",
             )
-        waits = [wait for wait in (arrival.seconds_left, plan.timeout) if wait is not None]
-        deadline = time.monotonic() + min(waits, default=math.inf)
-        parts = _Parts(len(plan.works), plan.reply, self._settings.message_bytes, reply)
-        jobs = [Job(work, deadline, partial(parts.add, n)) for n, work in enumerate(plan.works)]
-        model.scheduler.submit(jobs)
-        self.queued_bytes += arrival.size
+        deadline = time.monotonic() + min(arrival.seconds_left, plan.timeout or math.inf)
+        # A job may run on after its call is cancelled, so the request's claim is not the call's.
+        held, size = self.budget.claim(Use.MESSAGE), arrival.size
+        arrival.claim.give(held, arrival.claim.size - size)
+        arrival.claim.close()
+        parts = _Parts(plan, self._settings.message_bytes, reply, held, arrival.reply_claim)
+        jobs = [
+            Job(work, deadline, partial(parts.add, place), self._work_claim(work, arrival))
+            for place, work in enumerate(plan.works)
+        ]
+        try:
+            model.scheduler.submit(jobs)
+        except ServerError:
+            held.close()
+            raise
+        self.queued_bytes += size
         model.statistics.pending += 1
         withdraw = partial(model.scheduler.withdraw, jobs)
         timer = plan.timeout and reply.get_loop().call_later(plan.timeout, withdraw)
 
-        def release(reply: asyncio.Future[bytes]) -> None:
-            self.queued_bytes -= arrival.size
+        def release(reply: asyncio.Future[Pieces]) -> None:
+            self.queued_bytes -= size
             model.statistics.pending -= 1
             if timer:
                 timer.cancel()
@@ -89,12 +109,17 @@ class Dispatcher:
 
         reply.add_done_callback(release)
 
+    def _work_claim(self, work: Work, arrival: Arrival) -> Claim:
+        claim = self.budget.claim(Use.WORK)
+        claim.may_exceed, claim.is_held_back = work.may_exceed_budget, arrival.is_held_back
+        return claim
+
     def _record(
         self,
         model: ServedModel | None,
         address: Address,
         start: float,
-        reply: asyncio.Future[bytes],
+        reply: asyncio.Future[Pieces],
     ) -> None:
         code, seconds = _code(reply), time.monotonic() - start
         if model is not None:
@@ -114,40 +139,45 @@ class _Parts:
     """Gathers a request's answers on the model's threads, and builds the reply there."""
 
     def __init__(
-        self,
-        count: int,
-        build: Callable[[list[Any]], bytes],
-        limit: int,
-        reply: asyncio.Future[bytes],
+        self, plan: Plan, limit: int, reply: asyncio.Future[Pieces], held: Claim, for_reply: Claim
     ) -> None:
         self._answers: dict[int, Any] = {}
-        self._count, self._build, self._limit, self._reply = count, build, limit, reply
+        self._count = self._outstanding = len(plan.works)
+        self._build, self._size_of, self._limit = plan.reply, plan.size_of, limit
+        self._reply, self._held, self._for_reply = reply, held, for_reply
         self._lock = threading.Lock()
 
     def add(self, place: int, answer: Any) -> None:
-        if isinstance(answer, ServerError):
+        has_failed = isinstance(answer, ServerError)
+        with self._lock:
+            self._outstanding -= 1
+            is_last = not self._outstanding
+            if not has_failed:
+                self._answers[place] = answer
+                self._for_reply.add(self._size_of(answer))
+        if is_last:
+            self._held.close()
+        if has_failed:
             if self._count > 1 and answer.code == "INVALID_ARGUMENT":
                 answer = ServerError(answer.code, f"Picture {place} of the request: {answer}")
             self._send(answer)
-            return
-        with self._lock:
-            self._answers[place] = answer
-            if len(self._answers) < self._count:
-                return
-        try:
-            data = self._build([self._answers.pop(number) for number in range(self._count)])
-            if len(data) > self._limit:
-                raise too_large("The reply", len(data), self._limit, "Ask for fewer outputs")
-        except Exception as error:
-            self._send(for_caller(error))
-        else:
-            self._send(data)
+        elif is_last and len(self._answers) == self._count:
+            self._send(self._whole())
 
-    def _send(self, outcome: bytes | ServerError) -> None:
+    def _whole(self) -> Pieces | ServerError:
+        try:
+            pieces = self._build([self._answers.pop(number) for number in range(self._count)])
+        except Exception as error:
+            return for_caller(error)
+        if (size := sum(map(len, pieces))) > self._limit:
+            return too_large("The reply", size, self._limit, "Ask for fewer outputs")
+        return pieces
+
+    def _send(self, outcome: Pieces | ServerError) -> None:
         with suppress(RuntimeError):  # The server has stopped.
             self._reply.get_loop().call_soon_threadsafe(self._settle, outcome)
 
-    def _settle(self, outcome: bytes | ServerError) -> None:
+    def _settle(self, outcome: Pieces | ServerError) -> None:
         if self._reply.done():
             return
         if isinstance(outcome, ServerError):
@@ -156,5 +186,5 @@ class _Parts:
             self._reply.set_result(outcome)
 
 
-def _code(reply: asyncio.Future[bytes]) -> str:
+def _code(reply: asyncio.Future[Pieces]) -> str:
     return "CANCELLED" if reply.cancelled() else getattr(reply.exception(), "code", "OK")

@@ -23,6 +23,7 @@ class Instances:
         else:
             threads = thread_shares(whole.threads, count)
             self.shares = [whole] if count == 1 else [whole.twin(own) for own in threads]
+        self.executors = {whole, *self.shares}
         # How many requests are worked on at once. One decoder cannot keep a GPU busy.
         self.feeders = max(count, min(whole.threads, MOST_LANES) if self.on_gpu else 1)
         self._busy: set[Executor] = set()

@@ -10,13 +10,18 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from sdk.executor import Executor
+from sdk.metering import metered
+from sdk.sessions import Session
+from serving.budget import Budget, Claim
 from serving.errors import ServerError, for_caller
 from serving.execution.instances import Instances
+from serving.execution.memory import JobMeter, Shortfall, Workspace
 from serving.execution.statistics import Statistics
 from serving.execution.work import Work
 from serving.settings import Settings
@@ -28,8 +33,11 @@ class Job:
     Never the original error, whose traceback would hold the request until the next collection.
     """
 
-    def __init__(self, work: Work, deadline: float, deliver: Callable[[Any], None]) -> None:
+    def __init__(
+        self, work: Work, deadline: float, deliver: Callable[[Any], None], claim: Claim
+    ) -> None:
         self.work, self.deadline, self.deliver = work, deadline, deliver
+        self.meter = JobMeter(claim)
         self.arrival = time.monotonic()
         self.stage_seconds = 0.0
 
@@ -39,10 +47,15 @@ def expired() -> ServerError:
 
 
 class Scheduler:
-    def __init__(self, instances: Instances, settings: Settings, statistics: Statistics) -> None:
+    def __init__(
+        self, instances: Instances, settings: Settings, statistics: Statistics, budget: Budget
+    ) -> None:
         self._instances, self._settings, self._statistics = instances, settings, statistics
+        self._workspaces = {one: Workspace(one, budget) for one in instances.executors}
         self._changed = threading.Condition(threading.Lock())
         self._waiting: deque[Job] = deque()
+        # Those that wait for memory.
+        self._parked: list[Job] = []
         self._staging: list[Job] = []
         self._staged: list[Job] = []
         self._unanswered = 0
@@ -58,6 +71,8 @@ class Scheduler:
         """Take all of the jobs, or none."""
         with self._changed:
             queued = len(self._waiting) + len(self._staging) + len(self._staged)
+            # A caller that does not read its replies takes no places from the others.
+            queued += sum(not job.meter.claim.is_held_back() for job in self._parked)
             # Those that an idle instance is about to take are not waiting for anything.
             room = self._settings.max_queue + self._instances.free_count
             if queued and queued + len(jobs) > room:
@@ -75,7 +90,7 @@ class Scheduler:
         with self._changed:
             for job in jobs:
                 job.deadline = -math.inf
-                for queue in (self._waiting, self._staged):
+                for queue in (self._waiting, self._parked, self._staged):
                     if job in queue:
                         queue.remove(job)
                         removed.append(job)
@@ -90,6 +105,8 @@ class Scheduler:
             self._changed.notify_all()
         for thread in self._threads:
             thread.join()
+        for workspace in self._workspaces.values():
+            workspace.close()
 
     def _serve(self) -> None:
         while step := self._next_step():
@@ -154,9 +171,12 @@ class Scheduler:
         try:
             if job.deadline <= start:
                 raise expired()
-            job.work.stage()
+            with metered(job.meter):
+                job.meter.begin()
+                job.work.stage()
+            job.meter.keep_only(job.work.staged_bytes)
         except Exception as error:
-            failure = for_caller(error)
+            failure = _outcome(error)
         job.stage_seconds = time.monotonic() - start
         with self._changed:
             self._staging.remove(job)
@@ -173,46 +193,92 @@ class Scheduler:
                 self._instances.give_back(instance)
                 if self._staged:
                     self._changed.notify()
-        for jobs, outputs in runs:
+        while runs:
+            jobs, outputs = runs.pop(0)
             answers, seconds = [], []
-            for job, own in zip(jobs, outputs):
+            for job in jobs:
                 start = time.monotonic()
                 try:
-                    answers.append(job.work.finish(own))
+                    with metered(job.meter):
+                        answers.append(job.work.finish(outputs.pop(0)))
                 except Exception as error:
-                    answers.append(for_caller(error))
+                    answers.append(_outcome(error))
                 seconds.append(time.monotonic() - start)
             self._statistics.add_outputs(sum(job.work.rows for job in jobs), seconds)
-            for job, answer in zip(jobs, answers):
-                self._answer(job, answer)
+            for job in jobs:
+                self._answer(job, answers.pop(0))
 
-    def _outputs(self, instance: Executor, batch: list[Job]) -> list[tuple[list[Job], Any]]:
-        start, works = time.monotonic(), [job.work for job in batch]
+    def _outputs(self, instance: Executor, batch: list[Job]) -> list[tuple[list[Job], list[Any]]]:
+        start, works, meter = time.monotonic(), [job.work for job in batch], batch[0].meter
 
-        def require_wanted() -> None:
+        @contextmanager
+        def in_turn(session: Session) -> Iterator[None]:
             # Other models may have held the cores for a while.
             if any(job.deadline <= time.monotonic() for job in batch):
                 raise expired()
+            with self._workspaces[instance].running(meter, session):
+                yield
 
+        outputs = failure = None
         try:
-            outputs = works[0].run(instance.checking(require_wanted), works)
+            with metered(meter):
+                outputs = works[0].run(instance.within(in_turn), works)
         except Exception as error:
-            if len(batch) == 1:
-                self._answer(batch[0], for_caller(error))
-                return []
-            # What the model refuses must not take its batch with it.
+            failure = _outcome(error) if len(batch) == 1 else None
+        if failure is not None:
+            self._answer(batch[0], failure)
+            return []
+        if outputs is None:
+            # What the model refuses must not take its batch with it. And one may fit in memory.
+            meter.keep_only(works[0].staged_bytes)
             return [run for job in batch for run in self._outputs(instance, [job])]
+        # The first has reserved for all of them, so it is the last to be corrected.
+        for job, own in reversed(list(zip(batch, outputs))):
+            job.meter.keep_only(job.work.staged_bytes + sum(one.nbytes for one in own.values()))
         self._statistics.add_batch(
             sum(work.rows for work in works),
             [start - job.arrival - job.stage_seconds for job in batch],
             [job.stage_seconds for job in batch],
             time.monotonic() - start,
         )
-        return [(batch, outputs)]
+        return [(batch, list(outputs))]
 
     def _answer(self, job: Job, answer: Any) -> None:
+        job.work.unstage()
+        if isinstance(answer, Shortfall):
+            self._park(job, answer.size)
+            return
+        job.work.close()
         with self._changed:
             self._unanswered -= 1
             if self._closed:
                 self._changed.notify_all()
         job.deliver(answer)
+        del answer
+        job.meter.claim.close()
+
+    def _park(self, job: Job, size: int) -> None:
+        with self._changed:
+            if is_wanted := job.deadline > time.monotonic():
+                self._parked.append(job)
+        if is_wanted:
+            job.meter.wait_for(size, partial(self._resume, job))
+        else:
+            self._answer(job, expired())
+
+    def _resume(self, job: Job, refusal: ServerError | None) -> None:
+        with self._changed:
+            if job not in self._parked:
+                return
+            self._parked.remove(job)
+            if refusal is None:
+                earlier = sum(other.arrival < job.arrival for other in self._waiting)
+                self._waiting.insert(earlier, job)
+                self._changed.notify()
+        if refusal is not None:
+            self._answer(job, refusal)
+
+
+def _outcome(error: Exception) -> ServerError | Shortfall:
+    """A new error, without the traceback that holds the job's memory."""
+    return Shortfall(error.size) if isinstance(error, Shortfall) else for_caller(error)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import io
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from sdk.executor import Executor, Tensors
 from sdk.images import GIVEN_BYTES
+from sdk.metering import reserve, scratch
 from sdk.picture_files import declared_size
 from sdk.pixels import Pixels, check_size
 from sdk.prediction import Predictor
@@ -22,17 +21,18 @@ from serving.models.trials import joined
 
 # Larger batches gain nothing, and multiply the working memory.
 _BATCH_BYTES = 32 << 20
-# A small file can decode to a gigabyte, so such pictures are decoded one at a time.
-_HUGE_PIXELS = 52_000_000
-_decoding_huge = threading.Lock()
+# Decoders of outputs take at most this many copies of them.
+_DECODING_COPIES = 3
 
 
 class Work(ABC):
-    """``stage`` sets the three attributes. Work with equal keys can share a batch."""
+    """``stage`` sets the first four attributes. Work with equal keys can share a batch."""
 
     key: Hashable = None
     rows = 1
     most_rows = 1
+    staged_bytes = 0
+    may_exceed_budget = False
 
     @abstractmethod
     def stage(self) -> None:
@@ -46,28 +46,42 @@ class Work(ABC):
     def finish(self, outputs: Any) -> Any:
         """Return this one's part of the reply."""
 
+    @abstractmethod
+    def unstage(self) -> None:
+        """Free what ``stage`` made. It may be called again."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free the input, which a request of several would keep until its last is answered."""
+
 
 class PictureWork(Work):
     def __init__(
         self,
         predictor: Predictor,
-        image: bytes | Pixels,
+        image: bytes | memoryview | Pixels,
         most_pixels: int,
         can_batch: bool,
         encode: Callable[[Result], Any],
     ) -> None:
         self._predictor, self._image, self._encode = predictor, image, encode
         self._most_pixels, self._can_batch = most_pixels, can_batch
+        self._picture: Any = None
 
     def stage(self) -> None:
-        image = self._image
+        image, copied = self._image, 0
+        if isinstance(image, memoryview):
+            reserve(copied := len(image))
+            image = bytes(image)
         if isinstance(image, bytes):
+            # Some formats' readers copy the file as they open it.
+            reserve(len(image))
             name, (height, width) = GIVEN_BYTES, declared_size(io.BytesIO(image), GIVEN_BYTES)
         else:
             name, (height, width) = "the pixels", image.shape[:2]
         check_size(height, width, name, self._most_pixels)
-        with _decoding_huge if height * width > _HUGE_PIXELS else nullcontext():
-            self._picture = self._predictor.stage(image)
+        self._picture = self._predictor.stage(image)
+        self.staged_bytes = copied + self._picture.pixels.nbytes
         if self._can_batch:
             self.key = self._picture.preprocess
             self.most_rows = self._predictor.batch_limit(self._picture)
@@ -76,7 +90,14 @@ class PictureWork(Work):
         return self._predictor.on(executor).run([work._picture for work in batch])
 
     def finish(self, outputs: Any) -> Any:
+        reserve(_DECODING_COPIES * sum(tensor.nbytes for tensor in outputs.values()))
         return self._encode(self._predictor.decode(self._picture, outputs))
+
+    def unstage(self) -> None:
+        self._picture = None
+
+    def close(self) -> None:
+        self._image = b""
 
 
 class TensorWork(Work):
@@ -89,10 +110,11 @@ class TensorWork(Work):
     ) -> None:
         self._read: Callable[[], Tensors] = read
         self._specs, self._can_batch, self._encode = specs, can_batch, encode
+        self._feeds: Tensors = {}
 
     def stage(self) -> None:
         arrays = [np.asarray(array) for array in checked_inputs(self._read(), self._specs)]
-        del self._read  # It holds the request, a second copy of the tensors.
+        self.staged_bytes = sum(array.nbytes for array in arrays)
         self._feeds = dict(zip(self._specs, arrays))
         if self._can_batch:
             self.rows = len(arrays[0])
@@ -103,12 +125,21 @@ class TensorWork(Work):
     def run(self, executor: Executor, batch: Sequence[TensorWork]) -> Sequence[Tensors]:
         if len(batch) == 1:
             return [executor.run(self._feeds)]
-        outputs = executor.run(joined([work._feeds for work in batch]))
+        with scratch(sum(work.staged_bytes for work in batch)):
+            outputs = executor.run(joined([work._feeds for work in batch]))
+        # As a view, one unread reply would keep the outputs of its whole batch.
+        reserve(sum(tensor.nbytes for tensor in outputs.values()))
         ends = np.cumsum([work.rows for work in batch]).tolist()
         return [
-            {name: tensor[end - work.rows : end] for name, tensor in outputs.items()}
+            {name: tensor[end - work.rows : end].copy() for name, tensor in outputs.items()}
             for work, end in zip(batch, ends)
         ]
 
     def finish(self, outputs: Tensors) -> Any:
         return self._encode(outputs)
+
+    def unstage(self) -> None:
+        self._feeds = {}
+
+    def close(self) -> None:
+        self._read = dict

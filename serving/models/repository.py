@@ -20,6 +20,7 @@ from sdk.errors import DeviceError, InputError, SightpackError
 from sdk.executor import thread_count
 from sdk.text import printable, quoted
 from serving import logs
+from serving.budget import Budget
 from serving.errors import ServerError
 from serving.execution.statistics import Statistics
 from serving.models.catalogue import Entry, Key, scan, version_order
@@ -54,9 +55,10 @@ class Slot:
 
 
 class Repository:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, budget: Budget) -> None:
         self.slots: dict[Key, Slot] = {}
         self._settings, self._threads = settings, thread_count(settings.threads)
+        self._budget, self._name = budget, settings.name and printable(settings.name)
         self._serving: dict[str, dict[str, ServedModel]] = {}
         self._changing = asyncio.Lock()
         self._scan_failure = ""
@@ -67,8 +69,14 @@ class Repository:
 
     @property
     def is_ready(self) -> bool:
-        """False only if there are packages and all of them failed."""
+        """With --name, whether that model serves. Else false only if all packages failed."""
+        if self._name is not None:
+            return self._name in self._serving
         return bool(self._serving) or all(key.name in self._unloaded for key in self.slots)
+
+    def expects(self, name: str) -> bool:
+        """Whether the server has a package of this name, or was told that it would."""
+        return name == self._name or any(key.name == name for key in self.slots)
 
     def keys_in_order(self) -> list[Key]:
         return sorted(self.slots, key=lambda key: (key.name, version_order(key.version)))
@@ -91,6 +99,8 @@ class Repository:
             if key.name == name and version in ("", key.version):
                 reason = slot.reason or "It is being loaded."
                 raise ServerError("UNAVAILABLE", f"The model '{name}' is not ready. {reason}")
+        if name == self._name and not self.slots:
+            raise ServerError("UNAVAILABLE", f"The model '{name}' has no package yet.")
         if name in self._serving:
             missing = f"The model '{name}' has no version {quoted([version])}."
             raise ServerError("NOT_FOUND", f"{missing} It has {quoted(self.versions(name))}.")
@@ -180,7 +190,14 @@ class Repository:
         try:
             if entry.problem:
                 raise SightpackError(entry.problem)
-            arguments = key, entry.path, self._settings, self._threads, slot.statistics
+            arguments = (
+                key,
+                entry.path,
+                self._settings,
+                self._threads,
+                slot.statistics,
+                self._budget,
+            )
             model = await asyncio.get_running_loop().run_in_executor(
                 self._loader, ServedModel, *arguments
             )

@@ -16,6 +16,7 @@ from sdk.prediction import Predictor
 from sdk.results import Result
 from sdk.streaming.lanes import lane_count
 from serving import logs
+from serving.budget import Budget
 from serving.errors import ServerError
 from serving.execution.instances import Instances
 from serving.execution.scheduler import Scheduler
@@ -28,7 +29,13 @@ from serving.settings import Settings
 
 class ServedModel:
     def __init__(
-        self, key: Key, path: Path, settings: Settings, threads: int, statistics: Statistics
+        self,
+        key: Key,
+        path: Path,
+        settings: Settings,
+        threads: int,
+        statistics: Statistics,
+        budget: Budget,
     ) -> None:
         self.name, self.version = key
         self.statistics, self._most_pixels = statistics, settings.max_megapixels * 10**6
@@ -58,7 +65,7 @@ class ServedModel:
             for instance in self.instances.shares:
                 if instance is not executor:
                     trials.warm_up(instance, self._usual, inputs)
-            self.scheduler = Scheduler(self.instances, settings, statistics)
+            self.scheduler = Scheduler(self.instances, settings, statistics, budget)
             on_failure.pop_all()
 
     @property
@@ -79,9 +86,16 @@ class ServedModel:
         return self._with(options) if options else self._usual
 
     def picture_work(
-        self, predictor: Predictor, image: bytes | Pixels, encode: Callable[[Result], Any]
+        self,
+        predictor: Predictor,
+        image: bytes | memoryview | Pixels,
+        encode: Callable[[Result], Any],
     ) -> PictureWork:
-        return PictureWork(predictor, image, self._most_pixels, self._batches_pictures, encode)
+        work = PictureWork(predictor, image, self._most_pixels, self._batches_pictures, encode)
+        # An image may go over the budget for its own size, but not for a caller's input_size.
+        assert self._usual is not None
+        work.may_exceed_budget = _px(predictor) <= _px(self._usual)
+        return work
 
     def close(self) -> None:
         """Answer the requests that were accepted, then free the model."""
@@ -98,3 +112,7 @@ class ServedModel:
         except (DecoderError, InputError, PackageError) as error:
             logs.warning("tensors_only", model=self.name, version=self.version, reason=str(error))
             return None
+
+
+def _px(p: Predictor) -> int:
+    return p._preprocess.height * p._preprocess.width

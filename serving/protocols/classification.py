@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdk.errors import InputError
+from sdk.metering import reserve
 from serving.protocols.tensors import text_array
 
 _MOST_TEXTS = 1 << 20
@@ -24,6 +25,8 @@ def best_classes(
     count = min(count, rows.shape[1])
     if len(rows) * count > _MOST_TEXTS:
         raise InputError(f"Ask for at most {_MOST_TEXTS:,} classes in all.")
+    # Sorting takes three wide copies of a row, and each text is a Python object.
+    reserve(24 * rows.shape[1] + 256 * len(rows) * count)
     names = labels if labels is not None and len(labels) == rows.shape[1] else None
     texts = [
         class_text(row[index].item(), index, names[index] if names else None)

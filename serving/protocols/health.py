@@ -5,13 +5,12 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
 
 from sdk.text import quoted
 from serving.drain import Drain
 from serving.errors import ServerError
 from serving.models.repository import Repository
-from serving.protocols.calls import Calls, parsed_query, service
+from serving.protocols.calls import Calls, Conversation, Methods, service
 from serving.wire.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 NAME = "grpc.health.v1.Health"
@@ -22,7 +21,7 @@ class Health:
     def __init__(self, repository: Repository, drain: Drain, services: Collection[str]) -> None:
         self._repository, self._drain, self._services = repository, drain, services
 
-    def handlers(self, calls: Calls) -> Any:
+    def handlers(self, calls: Calls) -> Methods:
         return service(
             NAME,
             {
@@ -37,11 +36,11 @@ class Health:
             raise ServerError("NOT_FOUND", f"No service or model is {quoted([request.service])}.")
         return HealthCheckResponse(status=status)
 
-    async def Watch(self, context: Any) -> None:
-        name, told = parsed_query(HealthCheckRequest, await context.read()).service, None
+    async def Watch(self, talk: Conversation) -> None:
+        name, told = (await talk.only_request(HealthCheckRequest)).service, None
         while True:
             if (status := self._status(name)) != told:
-                await context.write(HealthCheckResponse(status=status).SerializeToString())
+                await talk.say(HealthCheckResponse(status=status))
                 told = status
             elif self._drain.begun.is_set():
                 return
@@ -51,7 +50,7 @@ class Health:
     def _status(self, name: str) -> HealthCheckResponse.ServingStatus:
         if not name or name in self._services:
             is_ready = self._repository.is_ready
-        elif any(key.name == name for key in self._repository.slots):
+        elif self._repository.expects(name):
             is_ready = self._repository.get(name) is not None
         else:
             return HealthCheckResponse.SERVICE_UNKNOWN

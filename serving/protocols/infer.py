@@ -16,7 +16,9 @@ from serving.models.served import ServedModel
 from serving.protocols import parameters, picture_outputs, tensors
 from serving.protocols.classification import best_classes
 from serving.protocols.descriptions import has_batch_axis
-from serving.protocols.tensors import PICTURE_INPUT
+from serving.protocols.parsing import as_field
+from serving.protocols.tensors import PICTURE_INPUT, RawTensor, raw_bytes, raw_tensor
+from serving.transport.call import Pieces
 from serving.wire.inference_pb2 import (
     ModelInferRequest,
     ModelInferResponse,
@@ -39,9 +41,11 @@ def plan_inference(
         )
     if any(map(_is_picture, request.inputs)):
         works = _picture_works(request, model, limit)
-        return Plan(works, lambda parts: serialized(picture_outputs.concatenated(parts)), timeout)
-    work = _tensor_work(request, model, limit)
-    return Plan([work], lambda parts: serialized(parts[0]), timeout)
+    else:
+        works = [_tensor_work(request, model, limit)]
+    return Plan(
+        works, lambda parts: serialized(picture_outputs.concatenated(parts)), timeout, raw_bytes
+    )
 
 
 def places_needed(request: ModelInferRequest) -> int:
@@ -68,7 +72,7 @@ def _picture_works(request: ModelInferRequest, model: ServedModel, limit: int) -
         picture_outputs.outputs_of,
         requested=requested,
         is_one_of_many=len(pictures) > 1,
-        budget=picture_outputs.Budget(limit),
+        room=picture_outputs.ReplyRoom(limit),
     )
     return [model.picture_work(predictor, picture, encode) for picture in pictures]
 
@@ -83,7 +87,7 @@ def _tensor_work(request: ModelInferRequest, model: ServedModel, limit: int) -> 
 
 def _selection(
     request: ModelInferRequest, model: ServedModel, limit: int
-) -> Callable[[Tensors], Tensors]:
+) -> Callable[[Tensors], dict[str, RawTensor]]:
     manifest = model.manifest
     # Twice, since a name may be spelled with or without ":0".
     requested = parameters.requested_outputs(request, 2 * len(manifest.outputs) + 1)
@@ -91,7 +95,7 @@ def _selection(
         list(requested) or [o.name for o in manifest.outputs], manifest.outputs
     )
 
-    def select(outputs: Tensors) -> Tensors:
+    def select(outputs: Tensors) -> dict[str, RawTensor]:
         selected = {}
         for name, asked in names.items():
             selected[asked] = outputs[name]
@@ -100,20 +104,25 @@ def _selection(
                 selected[asked] = best_classes(outputs[name], count, batched, manifest.labels)
         if (size := sum(array.nbytes for array in selected.values())) > limit:
             raise too_large("The outputs", size, limit, "Ask for fewer, send a smaller batch")
-        return selected
+        return {name: raw_tensor(array) for name, array in selected.items()}
 
     return select
 
 
-def _serialized(name: str, version: str, id_: str, in_stream: bool, outputs: Tensors) -> bytes:
-    wrapper = ModelStreamInferResponse()
-    reply = wrapper.infer_response
-    reply.model_name, reply.model_version, reply.id = name, version, id_
-    for output, array in outputs.items():
-        tensors.add_output(reply, output, array)
-    if in_stream:
-        mark_final(reply)
-    return (wrapper if in_stream else reply).SerializeToString()
+def _serialized(
+    name: str, version: str, id_: str, in_stream: bool, outputs: dict[str, RawTensor]
+) -> Pieces:
+    """The tensors' contents follow the rest of the message, since protobuf would copy them."""
+    reply = ModelInferResponse(model_name=name, model_version=version, id=id_)
+    contents: list[bytes | memoryview] = []
+    for output, tensor in outputs.items():
+        reply.outputs.add(name=output, datatype=tensor.datatype, shape=tensor.shape)
+        contents += as_field(ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, tensor.pieces)
+    if not in_stream:
+        return [reply.SerializeToString(), *contents]
+    mark_final(reply)
+    number = ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
+    return as_field(number, [reply.SerializeToString(), *contents])
 
 
 def mark_final(reply: ModelInferResponse) -> None:

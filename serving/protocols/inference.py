@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import asyncio
 from functools import partial
-from typing import Any
 
 from sdk.errors import InputError
 from sdk.text import quoted
 from sdk.versions import SIGHTPACK_VERSION
+from serving.budget import Claim
 from serving.drain import Drain
 from serving.errors import ServerError
 from serving.execution.dispatch import Address, Arrival, Dispatcher
 from serving.models.repository import Repository
 from serving.protocols import descriptions
-from serving.protocols.calls import Calls, parsed, service
+from serving.protocols.calls import Calls, Methods, service
 from serving.protocols.infer import mark_final, places_needed, plan_inference
-from serving.protocols.streams import Taken, refusing
+from serving.protocols.parsing import parsed
+from serving.protocols.streams import Start, Taken, refusing
 from serving.settings import Settings
+from serving.transport.call import Call, Pieces
 from serving.wire import inference_pb2 as wire
 
 NAME = "inference.GRPCInferenceService"
@@ -34,7 +36,7 @@ class Inference:
         self._repository, self._dispatcher = repository, dispatcher
         self._settings, self._drain = settings, drain
 
-    def handlers(self, calls: Calls) -> Any:
+    def handlers(self, calls: Calls) -> Methods:
         handlers = {
             "ModelInfer": calls.inference(self.ModelInfer),
             "ModelStreamInfer": calls.inference_stream(self.ModelStreamInfer),
@@ -45,16 +47,16 @@ class Inference:
                 handlers[method.name] = calls.query(kind, answer, method.name in _PROBES)
         return service(NAME, handlers)
 
-    def ModelInfer(self, data: bytes, arrival: Arrival) -> asyncio.Future[bytes]:
-        return self._start(parsed(wire.ModelInferRequest, data), arrival, in_stream=False)
+    def ModelInfer(self, data: bytes, claim: Claim) -> Start:
+        return partial(self._start, parsed(wire.ModelInferRequest, data, claim), in_stream=False)
 
-    def ModelStreamInfer(self, data: bytes, context: Any) -> Taken:
+    def ModelStreamInfer(self, data: bytes, claim: Claim, call: Call) -> Taken:
         try:
-            request = parsed(wire.ModelInferRequest, data)
-        except InputError as error:
-            return Taken(refusing(str(error)), partial(_stream_failure, context, ""))
+            request = parsed(wire.ModelInferRequest, data, claim)
+        except (InputError, ServerError) as error:
+            return Taken(refusing(error), partial(_stream_failure, call, ""))
         start = partial(self._start, request, in_stream=True)
-        return Taken(start, partial(_stream_failure, context, request.id), places_needed(request))
+        return Taken(start, partial(_stream_failure, call, request.id), places_needed(request))
 
     def ServerLive(self, _: object) -> wire.ServerLiveResponse:
         return wire.ServerLiveResponse(live=True)
@@ -122,7 +124,7 @@ class Inference:
 
     def _start(
         self, request: wire.ModelInferRequest, arrival: Arrival, in_stream: bool
-    ) -> asyncio.Future[bytes]:
+    ) -> asyncio.Future[Pieces]:
         address = Address(request.model_name, request.model_version, request.id)
         plan = partial(plan_inference, request, in_stream, self._settings.message_bytes)
         return self._dispatcher.start(address, arrival, plan)
@@ -147,8 +149,8 @@ def _require_the_one_repository(name: str) -> None:
         raise InputError("This server has one repository. Leave repository_name empty.")
 
 
-def _stream_failure(context: Any, id_: str, error: ServerError) -> bytes:
-    if dict(context.invocation_metadata()).get("triton_grpc_error", "").lower() == "true":
+def _stream_failure(call: Call, id_: str, error: ServerError) -> bytes:
+    if call.metadata.get("triton_grpc_error", "").lower() == "true":
         raise error
     failure = wire.ModelStreamInferResponse(error_message=f"{error.code}: {error}")
     failure.infer_response.id = id_

@@ -15,9 +15,9 @@ from sdk.run_lengths import encode_masks
 from sdk.text import quoted
 from serving.errors import too_large
 from serving.protocols.classification import class_text
-from serving.protocols.tensors import text_array
+from serving.protocols.tensors import RawTensor, raw_tensor, text_array
 
-Arrays = dict[str, NDArray[Any]]
+Outputs = dict[str, RawTensor]
 
 NAMES = (
     *("boxes", "scores", "class_ids", "labels", "masks", "class_map"),
@@ -26,7 +26,7 @@ NAMES = (
 _SMALLER = "Name the outputs, with 'mask_runs' in its place"
 
 
-class Budget:
+class ReplyRoom:
     """The room in one reply, which its pictures take before their masks are built."""
 
     def __init__(self, limit: int) -> None:
@@ -50,29 +50,34 @@ def check_requested(requested: Mapping[str, int | None]) -> None:
 
 
 def outputs_of(
-    result: Result, requested: Mapping[str, int | None], is_one_of_many: bool, budget: Budget
-) -> Arrays:
+    result: Result, requested: Mapping[str, int | None], is_one_of_many: bool, room: ReplyRoom
+) -> Outputs:
     usual, further = _offered(result)
     names = list(requested) or usual + ["counts"] * is_one_of_many
     if absent := [name for name in names if name not in usual + further]:
         raise InputError(
             f"This model gives no {quoted(absent)}. For a picture it has {quoted(usual + further)}."
         )
-    return {name: _output(result, name, requested.get(name), budget) for name in names}
+    return {name: raw_tensor(_output(result, name, requested.get(name), room)) for name in names}
 
 
-def concatenated(parts: Sequence[Arrays]) -> Arrays:
+def concatenated(parts: Sequence[Outputs]) -> Outputs:
     """Rows follow one another, picture by picture. ``counts`` says how many each one has."""
     if len(parts) == 1:
         return parts[0]
     for name in ("masks", "class_map"):
         if name in parts[0] and len({part[name].shape[-2:] for part in parts}) > 1:
             raise InputError(f"Pictures of several sizes cannot share '{name}'. {_SMALLER}.")
-    stacked = ("class_map", "image_size")
-    return {
-        name: (np.stack if name in stacked else np.concatenate)([part[name] for part in parts])
-        for name in parts[0]
-    }
+    return {name: _joined(name, [part[name] for part in parts]) for name in parts[0]}
+
+
+def _joined(name: str, parts: Sequence[RawTensor]) -> RawTensor:
+    datatype, shape, _ = parts[0]
+    if name in ("class_map", "image_size"):
+        shape = len(parts), *shape
+    else:
+        shape = sum(part.shape[0] for part in parts), *shape[1:]
+    return RawTensor(datatype, shape, [piece for part in parts for piece in part.pieces])
 
 
 def _offered(result: Result) -> tuple[list[str], list[str]]:
@@ -85,7 +90,7 @@ def _offered(result: Result) -> tuple[list[str], list[str]]:
     return usual, further
 
 
-def _output(result: Result, name: str, class_count: int | None, budget: Budget) -> NDArray[Any]:
+def _output(result: Result, name: str, class_count: int | None, room: ReplyRoom) -> NDArray[Any]:
     width, height = result.image_size
     if class_count is not None:
         best = result[:class_count]
@@ -98,5 +103,5 @@ def _output(result: Result, name: str, class_count: int | None, budget: Budget) 
         return np.array([len(result)], np.int64)
     if name == "mask_runs" and (masks := lazy_masks(result)) is not None:
         return text_array([mask["counts"] for mask in encode_masks(masks)])
-    budget.take(name, {"masks": len(result), "class_map": 4}.get(name, 0) * width * height)
+    room.take(name, {"masks": len(result), "class_map": 4}.get(name, 0) * width * height)
     return np.asarray(getattr(result, name))

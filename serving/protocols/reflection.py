@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import grpc
-
-from serving.protocols.calls import Calls, parsed_query, service
+from serving.errors import STATUS_NUMBERS
+from serving.protocols.calls import Calls, Conversation, Methods, service
 from serving.wire import POOL
 from serving.wire.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 
@@ -24,14 +23,12 @@ class Reflection:
     def __init__(self, services: Sequence[str]) -> None:
         self._services = services
 
-    def handlers(self, calls: Calls) -> list[Any]:
+    def handlers(self, calls: Calls) -> Methods:
         methods = {"ServerReflectionInfo": calls.conversation(self.ServerReflectionInfo)}
-        return [service(name, methods) for name in (NAME, _OLDER_NAME)]
+        return service(NAME, methods) | service(_OLDER_NAME, methods)
 
-    async def ServerReflectionInfo(self, context: Any) -> None:
-        while (data := await context.read()) is not grpc.aio.EOF:
-            reply = self._answer(parsed_query(ServerReflectionRequest, data))
-            await context.write(reply.SerializeToString())
+    async def ServerReflectionInfo(self, talk: Conversation) -> None:
+        await talk.answer_each(ServerReflectionRequest, self._answer)
 
     def _answer(self, request: ServerReflectionRequest) -> ServerReflectionResponse:
         reply = ServerReflectionResponse(valid_host=request.host, original_request=request)
@@ -48,7 +45,7 @@ class Reflection:
                 file = _file(request).serialized_pb
                 reply.file_descriptor_response.file_descriptor_proto.append(file)
         except KeyError:
-            reply.error_response.error_code = grpc.StatusCode.NOT_FOUND.value[0]
+            reply.error_response.error_code = STATUS_NUMBERS["NOT_FOUND"]
             reply.error_response.error_message = "There is no such file or symbol."
         return reply
 

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sdk.errors import InputError
 from sdk.manifest import TensorSpec
+from sdk.memory import as_bytes
+from sdk.metering import reserve
 from sdk.tensors import resolve_name
 from sdk.text import quoted
-from serving.wire.inference_pb2 import ModelInferRequest, ModelInferResponse
+from serving.transport.call import Pieces
+from serving.wire.inference_pb2 import ModelInferRequest
 
 Input = ModelInferRequest.InferInputTensor
 
@@ -38,6 +41,8 @@ _TYPES = (
 DATATYPES = {dtype: datatype for dtype, datatype, _ in _TYPES}
 _FIELDS = {datatype: field for _, datatype, field in _TYPES}
 _MOST_AXES = 32
+# What Python takes for a text besides its letters.
+_TEXT_BYTES = 128
 
 
 def check_inputs(request: ModelInferRequest, specs: Mapping[str, TensorSpec], limit: int) -> None:
@@ -65,6 +70,7 @@ def read_inputs(
     arrays = {}
     for place, tensor in enumerate(request.inputs):
         dtype = np.dtype(specs[resolve_name(tensor.name, specs, "input")].dtype)
+        reserve(math.prod(tensor.shape) * dtype.itemsize)
         if request.raw_input_contents:
             flat = _from_raw(tensor, request.raw_input_contents[place], dtype)
         else:
@@ -73,14 +79,14 @@ def read_inputs(
     return arrays
 
 
-def read_strings(request: ModelInferRequest, most: int) -> list[bytes]:
+def read_strings(request: ModelInferRequest, most: int) -> list[bytes | memoryview]:
     """Return the elements of a request's one input, which is BYTES."""
     _check_form(request)
     (tensor,) = request.inputs
     _check_shape(tensor, most)
     if not request.raw_input_contents:
         return list(_typed_values(tensor))
-    data, at, elements = request.raw_input_contents[0], 0, []
+    data, at, elements = memoryview(request.raw_input_contents[0]), 0, []
     for _ in range(math.prod(tensor.shape)):
         start, at = at + 4, at + 4 + int.from_bytes(data[at : at + 4], "little")
         elements.append(data[start:at])
@@ -89,17 +95,29 @@ def read_strings(request: ModelInferRequest, most: int) -> list[bytes]:
             f"The {len(data)} bytes of input {_described(tensor)} do not fit that shape. "
             "Each element must be its length, as 4 little-endian bytes, and then its bytes."
         )
-    return elements
+    return list(elements)
 
 
-def add_output(reply: ModelInferResponse, name: str, array: NDArray[Any]) -> None:
-    """Always raw, which is all that tritonclient reads."""
-    reply.outputs.add(name=name, datatype=DATATYPES[array.dtype.name], shape=array.shape)
+class RawTensor(NamedTuple):
+    """An output as it is sent. Always raw, which is all that tritonclient reads."""
+
+    datatype: str
+    shape: tuple[int, ...]
+    pieces: Pieces
+
+
+def raw_tensor(array: NDArray[Any]) -> RawTensor:
+    """Numbers stay in their array."""
     if array.dtype != object:
-        reply.raw_output_contents.append(array.tobytes())
-        return
-    texts = [text.encode(errors="replace") for text in array.ravel().tolist()]
-    reply.raw_output_contents.append(b"".join(len(t).to_bytes(4, "little") + t for t in texts))
+        return RawTensor(DATATYPES[array.dtype.name], array.shape, [as_bytes(array).data])
+    reserve(sum(3 * len(text) + _TEXT_BYTES for text in array.flat))
+    texts = (text.encode(errors="replace") for text in array.flat)
+    data = b"".join(len(text).to_bytes(4, "little") + text for text in texts)
+    return RawTensor(BYTES, array.shape, [data])
+
+
+def raw_bytes(outputs: Mapping[str, RawTensor]) -> int:
+    return sum(len(piece) for output in outputs.values() for piece in output.pieces)
 
 
 def text_array(texts: Sequence[str]) -> NDArray[Any]:
@@ -143,6 +161,7 @@ def _from_typed(tensor: Input, dtype: np.dtype[Any]) -> NDArray[Any]:
     values = _typed_values(tensor)
     if dtype.kind not in "iu" or dtype.itemsize >= 4:
         return np.fromiter(values, dtype, len(values))
+    reserve(9 * len(values))
     wide = np.fromiter(values, np.int64, len(values))
     narrow = wide.astype(dtype)
     if not np.array_equal(narrow, wide):

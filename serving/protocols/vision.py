@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import asyncio
 from functools import partial
-from typing import Any
-
-import grpc
 
 from sdk.errors import InputError
 from sdk.results import Result
 from sdk.text import quoted
 from serving import vision_messages
-from serving.errors import ServerError
+from serving.budget import Claim
+from serving.errors import STATUS_NUMBERS, ServerError
 from serving.execution.dispatch import Address, Arrival, Dispatcher, Plan
 from serving.models.repository import Repository
 from serving.models.served import ServedModel
-from serving.protocols.calls import Calls, parsed, service
-from serving.protocols.streams import Taken, refusing
+from serving.protocols.calls import Calls, Methods, service
+from serving.protocols.parsing import parsed
+from serving.protocols.streams import Start, Taken, refusing
+from serving.transport.call import Call, Pieces
 from serving.wire import vision_pb2 as wire
 
 NAME = vision_messages.SERVICE
@@ -29,7 +29,7 @@ class Vision:
     def __init__(self, repository: Repository, dispatcher: Dispatcher) -> None:
         self._repository, self._dispatcher = repository, dispatcher
 
-    def handlers(self, calls: Calls) -> Any:
+    def handlers(self, calls: Calls) -> Methods:
         return service(
             NAME,
             {
@@ -39,14 +39,14 @@ class Vision:
             },
         )
 
-    def Predict(self, data: bytes, arrival: Arrival) -> asyncio.Future[bytes]:
-        return self._start(parsed(wire.PredictRequest, data), arrival, in_stream=False)
+    def Predict(self, data: bytes, claim: Claim) -> Start:
+        return partial(self._start, parsed(wire.PredictRequest, data, claim), in_stream=False)
 
-    def PredictStream(self, data: bytes, _: object) -> Taken:
+    def PredictStream(self, data: bytes, claim: Claim, _: Call) -> Taken:
         try:
-            request = parsed(wire.PredictRequest, data)
-        except InputError as error:
-            return Taken(refusing(str(error)), partial(_stream_failure, ""))
+            request = parsed(wire.PredictRequest, data, claim)
+        except (InputError, ServerError) as error:
+            return Taken(refusing(error), partial(_stream_failure, ""))
         start = partial(self._start, request, in_stream=True)
         return Taken(start, partial(_stream_failure, request.id))
 
@@ -64,7 +64,7 @@ class Vision:
 
     def _start(
         self, request: wire.PredictRequest, arrival: Arrival, in_stream: bool
-    ) -> asyncio.Future[bytes]:
+    ) -> asyncio.Future[Pieces]:
         address = Address(self._name(request.model), request.version, request.id)
         return self._dispatcher.start(address, arrival, partial(_plan, request, in_stream))
 
@@ -87,9 +87,9 @@ def _plan(request: wire.PredictRequest, in_stream: bool, model: ServedModel) -> 
         return (wrapper if in_stream else wrapper.prediction).SerializeToString()
 
     work = model.picture_work(predictor, vision_messages.read_picture(request), encode)
-    return Plan([work], lambda parts: parts[0])
+    return Plan([work], lambda replies: replies)
 
 
 def _stream_failure(id_: str, error: ServerError) -> bytes:
-    failure = wire.Error(code=grpc.StatusCode[error.code].value[0], message=str(error), id=id_)
+    failure = wire.Error(code=STATUS_NUMBERS[error.code], message=str(error), id=id_)
     return wire.PredictStreamResponse(error=failure).SerializeToString()

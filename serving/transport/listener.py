@@ -1,0 +1,218 @@
+"""The port: accepting connections, starting their calls, and ending those that stall."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import ipaddress
+import os
+import resource
+import socket
+import ssl
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from sdk.errors import InputError
+from sdk.text import quoted
+from serving import logs
+from serving.errors import ServerError, for_caller
+from serving.transport.call import Call, Limits
+from serving.transport.connection import Connection
+
+Handler = Callable[[Call], Coroutine[Any, Any, None]]
+
+_TICK_SECONDS = 0.25
+_HANDSHAKE_SECONDS = 10.0
+# Descriptors that connections leave for packages, the log and metrics.
+_SPARE_DESCRIPTORS = 128
+# The system then finds peers that have vanished.
+_KEEPALIVE_SECONDS = 120
+
+
+class Listener:
+    """Binds at once, so that a wrong address is reported before any model is loaded."""
+
+    def __init__(
+        self, host: str, port: int, tls: ssl.SSLContext | None, limits: Limits, most_open: int
+    ) -> None:
+        """``most_open`` limits connections, and calls. At that, the longest idle makes room."""
+        self.limits, self._tls, self._host, self._most_open = limits, tls, host, most_open
+        self._most_connections = min(most_open, _raise_descriptor_limit() - _SPARE_DESCRIPTORS)
+        try:
+            self._sockets = _bind(host, port)
+        except (OSError, UnicodeError) as error:
+            raise _cannot_listen(host, port, error) from error
+        self.port: int = self._sockets[0].getsockname()[1]
+        self._connections: set[Connection] = set()
+        self._calls: set[Call] = set()
+        self._handshakes: dict[asyncio.Task[None], None] = {}
+        self._is_stopping = False
+        self._tls_logged_at = -_HANDSHAKE_SECONDS
+
+    @property
+    def is_local(self) -> bool:
+        hosts = (bound.getsockname()[0].partition("%")[0] for bound in self._sockets)
+        return all(ipaddress.ip_address(host).is_loopback for host in hosts)
+
+    def open(self, handler: Handler) -> None:
+        self._handler, loop = handler, asyncio.get_running_loop()
+        for bound in self._sockets:
+            try:
+                bound.listen(socket.SOMAXCONN)
+            except OSError as error:
+                raise _cannot_listen(self._host, self.port, error) from error
+            loop.add_reader(bound, self._accept, bound)
+        self._tick()
+
+    def close_port(self) -> None:
+        for bound in self._sockets:
+            asyncio.get_running_loop().remove_reader(bound)
+            # Closing would reset the connections that are not accepted yet.
+            while self._accept(bound):
+                pass
+            bound.close()
+
+    async def stop(self, seconds: float) -> None:
+        """Send callers elsewhere, and give their calls this long to end."""
+        self._is_stopping, deadline = True, time.monotonic() + seconds
+        for connection in list(self._connections):
+            connection.say_goodbye()
+        while self._connections and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        tasks = [call.task for call in self._calls if call.task]
+        for call in list(self._calls):
+            call.abort(ServerError("UNAVAILABLE", "The server has stopped."))
+        await asyncio.gather(*tasks, return_exceptions=True)
+        for connection in list(self._connections):
+            connection.abort()
+
+    def start(self, call: Call) -> None:
+        call.task = asyncio.ensure_future(self._handler(call))
+        call.task.add_done_callback(partial(self._finish, call))
+        self._calls.add(call)
+        if len(self._calls) > self._most_open:
+            silent = (one for one in self._calls if one.silent_since is not None)
+            leaving = min(silent, key=lambda one: one.silent_since or 0, default=call)
+            message = f"The server has {self._most_open:,} calls open, its limit. Try again later."
+            self._calls.remove(leaving)
+            leaving.abort(ServerError("RESOURCE_EXHAUSTED", message))
+
+    def forget(self, connection: Connection) -> None:
+        self._connections.discard(connection)
+
+    def _finish(self, call: Call, task: asyncio.Task[None]) -> None:
+        self._calls.discard(call)
+        if task.cancelled():
+            call.finish(call.failure or ServerError("UNAVAILABLE", "The server has stopped."))
+        else:
+            error = task.exception()
+            call.finish(for_caller(error) if error else call.failure)
+
+    def _accept(self, bound: socket.socket) -> bool:
+        try:
+            client = bound.accept()[0]
+        except OSError:
+            return False
+        if len(self._connections) + len(self._handshakes) >= self._most_connections:
+            self._make_room()
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
+        task = asyncio.ensure_future(self._connect(client))
+        self._handshakes[task] = None
+        task.add_done_callback(lambda _: self._handshakes.pop(task, None))
+        return True
+
+    def _make_room(self) -> None:
+        if len(self._handshakes) > len(self._connections):
+            oldest = next(iter(self._handshakes))
+            del self._handshakes[oldest]
+            oldest.cancel()
+        else:
+            idlest = min(self._connections, key=lambda one: (one.is_busy, one.active_at))
+            self._connections.remove(idlest)
+            idlest.abort()
+
+    async def _connect(self, client: socket.socket) -> None:
+        loop, connection = asyncio.get_running_loop(), Connection(self)
+        patience = None if self._tls is None else _HANDSHAKE_SECONDS
+        try:
+            transport, _ = await loop.connect_accepted_socket(
+                lambda: connection, client, ssl=self._tls, ssl_handshake_timeout=patience
+            )
+        except OSError as error:
+            self._log_failed_handshake(error)
+            return
+        if not transport.is_closing():
+            self._connections.add(connection)
+            if self._is_stopping:
+                connection.say_goodbye()
+
+    def _log_failed_handshake(self, error: OSError) -> None:
+        """The client sees only that it cannot connect. One that keeps trying is logged rarely."""
+        now = time.monotonic()
+        if isinstance(error, ssl.SSLError) and now > self._tls_logged_at + _HANDSHAKE_SECONDS:
+            self._tls_logged_at = now
+            logs.warning("tls_failed", reason=error.reason)
+
+    def _tick(self) -> None:
+        asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        now = time.monotonic()
+        for transfer in list(self.limits.transfers):
+            transfer.check_progress(now, self.limits.stall_seconds)
+        for connection in list(self._connections):
+            connection.check_progress(now)
+        self.limits.budget.reconsider()
+
+
+def _bind(host: str, port: int) -> list[socket.socket]:
+    """A name may stand for several addresses, of which the machine may lack some."""
+    if host == "0.0.0.0" and socket.has_dualstack_ipv6():
+        host = "::"
+    sockets: list[socket.socket] = []
+    failures = []
+    for family, *_, address in dict.fromkeys(socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)):
+        try:
+            sockets.append(_bound(family, (address[0], port, *address[2:])))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise
+            failures.append(error)
+        else:
+            port = sockets[0].getsockname()[1]
+    if not sockets:
+        raise failures[0]
+    return sockets
+
+
+def _bound(family: socket.AddressFamily, address: tuple[Any, ...]) -> socket.socket:
+    bound = socket.socket(family)
+    bound.setblocking(False)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if family == socket.AF_INET6:
+        bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    try:
+        bound.bind(address)
+    except OSError:
+        bound.close()
+        raise
+    return bound
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> InputError:
+    number = getattr(error, "errno", None) or 0
+    reason = os.strerror(number) if number > 0 else "there is no such address"
+    return InputError(
+        f"Cannot listen on {quoted([host])}, port {port}: {reason}. Set --host or --port."
+    )
+
+
+def _raise_descriptor_limit() -> int:
+    """The usual soft limit of 1,024 is only there for programs that use select()."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return max(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 2 * _SPARE_DESCRIPTORS)

@@ -15,7 +15,7 @@ from sdk.cli.common import report_error
 from sdk.cli.interrupts import Interrupts
 from sdk.errors import SightpackError
 from sdk.extras import entry_points, missing_extra
-from sdk.full_disk import write_failure
+from sdk.full_disk import is_disk_full, write_failure
 from sdk.text import printable
 from sdk.versions import SIGHTPACK_VERSION
 
@@ -45,8 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _PIPE_CLOSED
     except OSError as error:
         # The commands report their own files, which leaves standard output and other libraries'.
-        subject = f"use {error.filename}" if error.filename else "write the output"
-        report_error(f"Cannot {subject}: {write_failure(error)}")
+        written = error.filename or "the output"
+        report_error(
+            f"Cannot write {written}: {write_failure(error)}" if is_disk_full(error) else error
+        )
         return 1
 
 
@@ -75,6 +77,11 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """The message quotes what was typed, which may be a camera's address."""
         super().error(printable(message))
+
+    def _print_message(self, message: str, file: Any = None) -> None:
+        """argparse would ignore a full disk, and end `--help` with the status of success."""
+        if message:
+            (file or sys.stderr).write(message)
 
 
 def _build_parser() -> argparse.ArgumentParser:

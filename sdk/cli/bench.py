@@ -11,7 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from sdk.cli.common import add_model_arguments, open_model, print_json, print_table, trusted_keys
+from sdk.cli.common import (
+    add_bits_argument,
+    add_model_arguments,
+    open_model,
+    print_json,
+    print_table,
+    trusted_keys,
+)
+from sdk.depth import checked_bits
 from sdk.errors import InputError
 from sdk.executor import Tensors
 from sdk.images import load_pixels
@@ -39,6 +47,7 @@ def add_command(commands: Any) -> None:
     add_model_arguments(parser)
     parser.add_argument("--runs", type=int, metavar="N", help="default: as many as fit in 2 s")
     parser.add_argument("--image", metavar="FILE", help="also time predict() on this picture")
+    add_bits_argument(parser)
     parser.add_argument("--profile", action="store_true", help="also time each layer")
     parser.set_defaults(handler=_bench)
 
@@ -46,13 +55,15 @@ def add_command(commands: Any) -> None:
 def _bench(arguments: argparse.Namespace) -> int:
     if arguments.runs is not None and arguments.runs < 1:
         raise InputError(f"--runs must be 1 or more; got {arguments.runs}.")
+    if arguments.bits is not None and not arguments.image:
+        raise InputError("--bits describes the image of --image. Give both, or neither.")
     started = time.perf_counter()
     with open_model(arguments) as model:
         load_ms = (time.perf_counter() - started) * 1000
         feeds = _feeds(arguments, model)
         timings = {}
         if arguments.image:
-            pixels = load_pixels(arguments.image)
+            pixels = load_pixels(arguments.image, bits=checked_bits(arguments.bits))
             timings["predict"] = _time(lambda: model.predict(pixels), arguments.runs)
         timings["run"] = _time(lambda: model.run(feeds), arguments.runs)
         runs = arguments.runs or min(int(timings["run"]["runs"]), _MOST_PROFILED_RUNS)

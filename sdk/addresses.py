@@ -11,13 +11,14 @@ _PORT = r"(?::[0-9]{1,5})?"
 _HOST = re.compile(rf"(?:{_IP}|[\w.-]+){_PORT}", re.I)
 _CERTAIN_HOST = re.compile(rf"(?:^|@)({_IP}{_PORT})(?=[/?#]|$)", re.I)
 # pathlib turns "://" into ":/". That also occurs in tensor names, so it takes a known scheme.
+# The last form is a typing mistake.
 _SCHEME = re.compile(
     r"(?<![a-z0-9])(?:[a-z][a-z0-9+]{0,30}://|(?:http|rt[sm]p|s?ftp|grpc)[a-z]{0,2}:[/\\]+"
-    r"|(?:srt|tcp|udp|smb|ray|s3|gs):/)",
+    r"|(?:srt|tcp|udp|smb|ray|s3|gs):/|(?:http|rt[sm]p)s?;?//)",
     re.I,
 )
 # Without a scheme: "name:password@host", or an IP address with settings after it.
-_BARE = rf"(?<![^\s'\"(=])(?:[\w.%+-]{{1,64}}:\S{{1,256}}@[\w\[]|{_IP}{_PORT}[/?]\S{{0,256}}=)"
+_BARE = rf"(?<![^\s'\"(=])(?:[\w.%+@-]{{1,64}}:\S{{1,256}}@[\w\[]|{_IP}{_PORT}[/?]\S{{0,256}}=)"
 _START = re.compile(rf"{_SCHEME.pattern}|{_BARE}", re.I)
 _NEXT_START = re.compile(rf"\s['\"(]?(?:{_SCHEME.pattern})|\n|$", re.I)
 _WORD = re.compile(r"\S*")
@@ -86,10 +87,13 @@ def source_name(address: str) -> str:
 def without_secrets(text: str, is_name: bool = False) -> str:
     """Return the text with each address in it as ``shown_address`` gives it.
 
-    With ``is_name``, an address at the start runs to the end, though it may hold spaces.
+    With ``is_name``, an address at the start runs to the end, though it may hold spaces, and
+    the name of an existing file is no address.
     """
     pieces, done = [], 0
     while (":" in text or "=" in text) and (found := _START.search(text, done)):
+        if is_name and not done and os.path.lexists(text):
+            return text
         start = found.start()
         end = max(_end_of_address(text, start), found.end())
         address = text[start:end]

@@ -33,7 +33,7 @@ def memory_file(content: bytes = b"") -> Iterator[Path]:
 @contextmanager
 def scratch_folder(parent: Path | None = None, prefix: str = "sightpack-") -> Iterator[Path]:
     """Yield a new private folder, by default in TMPDIR, for tools that need files with names."""
-    folder = Path(parent or tempfile.gettempdir(), prefix + os.urandom(8).hex()).absolute()
+    folder = Path(parent or _temporary_root(), prefix + os.urandom(8).hex()).absolute()
     with ExitStack() as undo:
         # Without a shell, only a killed process leaves the folder behind.
         with suppress(OSError):
@@ -49,3 +49,11 @@ def scratch_folder(parent: Path | None = None, prefix: str = "sightpack-") -> It
         undo.callback(shutil.rmtree, folder, ignore_errors=True)
         folder.mkdir(0o700)
         yield folder
+
+
+def _temporary_root() -> str:
+    try:
+        return tempfile.gettempdir()
+    except FileNotFoundError:
+        # No candidate took a write. Using the first brings up the real cause, such as a full disk.
+        return os.environ.get("TMPDIR") or "/tmp"

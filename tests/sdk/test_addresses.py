@@ -28,6 +28,8 @@ from sdk.text import printable, quoted
         ("rtsp://admin:secret", "rtsp://..."),
         ("me:secret@server:8001", "server:8001"),
         ("10.0.0.5/user=admin&password=secret", "10.0.0.5/..."),
+        ("me@example.com:secret@server", "server"),
+        ("rtsp//me:secret@cam", "rtsp//cam"),
         ("hf://token@owner/name", "hf://owner/..."),
     ],
 )
@@ -51,6 +53,12 @@ def test_only_the_harmless_parts_are_shown(address, shown):
 )
 def test_other_text_is_unchanged(text):
     assert printable(text) == text
+
+
+def test_a_file_that_looks_like_an_address_keeps_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path(name := "12:30@gate.jpg").touch()
+    assert (is_address(name), printable(name)) == (False, name)
 
 
 def test_no_piece_of_a_password_survives():

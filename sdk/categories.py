@@ -36,6 +36,10 @@ def plain_name(name: str) -> str:
 _COCO_PLACES = {plain_name(name): place for place, name in enumerate(_COCO_NAMES)}
 
 
+def is_coco_name(name: str) -> bool:
+    return plain_name(name) in _COCO_PLACES
+
+
 def coco_id(class_id: int, label: str) -> int | None:
     """Return COCO's id for a class that has both the name and the number of one of COCO's.
 

@@ -29,8 +29,8 @@ def read_request(
     """Reads and checks the user's recipe and labels, which takes no model."""
     recipe = read_recipe(recipe)
     if labels is None and isinstance(recipe, RecipeFile):
-        return recipe, recipe.read_labels(say)
-    return recipe, labels_from_user(labels, say)
+        return recipe, recipe.read_labels()
+    return recipe, labels_from_user(labels)
 
 
 def choose_recipe(

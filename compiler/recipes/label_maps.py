@@ -73,4 +73,7 @@ def _unquoted(value: str) -> str:
 
     if value[0] not in "\"'":
         return value
-    return _ESCAPE.sub(meaning, value[1:-1].encode("utf-8", "replace")).decode("utf-8", "replace")
+    try:
+        return _ESCAPE.sub(meaning, value[1:-1].encode("utf-8", "replace")).decode()
+    except UnicodeDecodeError:
+        raise ValueError(f"the escapes in {value[:40]} are not UTF-8; save it as UTF-8") from None

@@ -10,11 +10,12 @@ from pathlib import Path
 from compiler.errors import CompileError
 from compiler.recipes.label_formats import (
     LABEL_KEYS,
-    LabelFormatError,
     labels_from_data,
     parse_labels,
     read_label_file,
 )
+from compiler.recipes.label_numbers import LabelFormatError, TwoReadingsError
+from compiler.recipes.label_tables import is_name_title
 from compiler.recipes.match import Match
 from sdk.text import printable
 
@@ -34,6 +35,8 @@ _UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 class Labels:
     names: tuple[str, ...]
     origin: str
+    # Whether the first name is a line such as "label", which may be a column's title.
+    may_have_title: bool = False
 
 
 def _built_in(name: str) -> tuple[str, ...]:
@@ -66,12 +69,15 @@ def _well_known(decoder: str, classes: int) -> Labels | None:
 
 
 def labels_from_user(
-    labels: str | os.PathLike[str] | Sequence[str] | Labels | None, say: Callable[[str], None]
+    labels: str | os.PathLike[str] | Sequence[str] | Labels | None,
 ) -> Labels | None:
     if labels is None or isinstance(labels, Labels):
         return labels
     if isinstance(labels, (str, os.PathLike)):
-        return Labels(read_label_file(Path(labels), say), printable(os.fspath(labels)))
+        names = read_label_file(Path(labels))
+        is_structured = Path(labels).suffix.lower() in (".json", ".yaml", ".yml", ".pbtxt")
+        may_have_title = is_name_title(names[0]) and not is_structured
+        return Labels(names, printable(os.fspath(labels)), may_have_title)
     try:
         return Labels(labels_from_data(labels), "the given list")
     except LabelFormatError as error:
@@ -85,6 +91,11 @@ def labels_from_metadata(metadata: Mapping[str, str], say: Callable[[str], None]
         if key in metadata:
             try:
                 return Labels(parse_labels(metadata[key]), f"the model's metadata entry '{key}'")
+            except TwoReadingsError as error:
+                raise CompileError(
+                    f"Cannot use the model's metadata entry '{key}': {printable(str(error))}. "
+                    "Then pass that file with --labels."
+                ) from error
             except LabelFormatError as error:
                 say(f"Ignored the model's metadata entry '{key}': {printable(str(error))}.")
     return None
@@ -103,9 +114,25 @@ def _for_tensorflow(known: Labels, match: Match, say: Callable[[str], None]) -> 
     return Labels(names, known.origin)
 
 
+def _without_title(given: Labels, match: Match, say: Callable[[str], None]) -> Labels:
+    """Only the number of classes tells a title from a class of that name."""
+    if not match.classes_are_counted:
+        raise CompileError(
+            f"Cannot use the label file {given.origin}: it has two readings: '{given.names[0]}' "
+            "may be a header or the first class, and the model does not show how many classes it "
+            "has. Remove a header; or, if it is a class, list the names in a .json file."
+        )
+    if len(given.names) != match.classes + 1:
+        return given
+    say(f"Skipped '{given.names[0]}' at the start of {given.origin}: it is a header.")
+    return Labels(given.names[1:], given.origin)
+
+
 def choose_labels(
     given: Labels | None, embedded: Labels | None, match: Match, say: Callable[[str], None]
 ) -> tuple[str, ...] | None:
+    if given and given.may_have_title:
+        given = _without_title(given, match, say)
     decoder, classes, known = match.recipe.decoder, match.classes, given or embedded
     if decoder == "torchvision" and known and len(known.names) == _COCO_CLASSES:
         say(f"Assumed that the 80 labels of {known.origin} are COCO's, whose ids run to 90.")

@@ -6,7 +6,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import decode_source
 from pathlib import Path
@@ -22,12 +22,14 @@ from compiler.recipes.file_keys import (
     shown,
     suggestion,
 )
-from compiler.recipes.label_formats import LabelFormatError, decode_text, labels_from_data
+from compiler.recipes.label_formats import labels_from_data
+from compiler.recipes.label_numbers import LabelFormatError
 from compiler.recipes.labels import Labels, labels_from_user
 from compiler.recipes.match import Misfit
 from compiler.recipes.normalisation import check_normalisation
 from sdk.decoders import DECODERS, plugins
 from sdk.text import printable
+from sdk.text_files import NotUnicodeError, decode_text
 
 # Of a recipe, and of a decoder's file.
 MAX_FILE_BYTES = 2**20
@@ -49,9 +51,9 @@ class RecipeFile:
     def __str__(self) -> str:
         return printable(str(self.path))
 
-    def read_labels(self, say: Callable[[str], None]) -> Labels | None:
+    def read_labels(self) -> Labels | None:
         try:
-            return labels_from_user(self.labels, say)
+            return labels_from_user(self.labels)
         except CompileError as error:
             raise CompileError(f"The recipe {self}, key labels: {error}") from error
 
@@ -93,9 +95,9 @@ def _parse(data: bytes) -> dict[str, Any]:
         import tomli as tomllib
 
     try:
-        text = re.sub(r"\r\n?", "\n", decode_text(data)[0]).lstrip("\ufeff")
+        text = re.sub(r"\r\n?", "\n", decode_text(data)).lstrip("\ufeff").removesuffix("\x1a")
         return tomllib.loads(text)
-    except LabelFormatError as error:
+    except NotUnicodeError as error:
         raise Misfit(str(error)) from None
     except tomllib.TOMLDecodeError as error:
         raise Misfit(_syntax_error(str(error), text.rstrip().split("\n"))) from None

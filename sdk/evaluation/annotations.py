@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from sdk.errors import InputError
-from sdk.evaluation.common import PathLike, read_bytes, shown, some
+from sdk.evaluation.common import PathLike, read_text, shown, some
 from sdk.run_lengths import decode_runs
 
 MAX_MEGABYTES = 1000
@@ -63,11 +63,11 @@ def in_id_order(keys: list[str]) -> list[str]:
 
 
 def read_dataset(path: PathLike) -> Dataset:
-    name, data = shown(path), read_bytes(path, MAX_MEGABYTES)
+    name, text = shown(path), read_text(path, MAX_MEGABYTES)
     try:
-        content = json.loads(data)
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} is not valid JSON in UTF-8: {error}.") from error
+        raise InputError(f"{name} is not valid JSON: {error}.") from error
 
     def section(title: str, read: Callable[[Any], _Entry]) -> list[_Entry]:
         listed = content.get(title) if isinstance(content, dict) else None

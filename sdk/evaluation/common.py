@@ -14,6 +14,7 @@ from sdk.errors import InputError
 from sdk.model import Model
 from sdk.results import Result
 from sdk.text import printable, quoted
+from sdk.text_files import NotUnicodeError, decode_text
 
 PathLike = Union[str, "os.PathLike[str]"]
 # Takes the number of pictures, and gives a context whose value has advance().
@@ -40,14 +41,16 @@ def shown(path: PathLike) -> str:
     return printable(os.fspath(path))
 
 
-def read_bytes(path: PathLike, limit_megabytes: int) -> bytes:
+def read_text(path: PathLike, limit_megabytes: int) -> str:
     try:
         with Path(path).open("rb") as file:
             if os.fstat(file.fileno()).st_size > limit_megabytes * 10**6:
                 raise InputError(f"{shown(path)} is over the limit of {limit_megabytes:,} MB.")
-            return file.read(limit_megabytes * 10**6)
+            return decode_text(file.read(limit_megabytes * 10**6))
     except OSError as error:
         raise InputError(f"Cannot read {shown(path)}: {error.strerror}.") from error
+    except NotUnicodeError as error:
+        raise InputError(f"Cannot use {shown(path)}: {error}.") from error
 
 
 def sample_result(model: Model, options: Mapping[str, Any]) -> Result:

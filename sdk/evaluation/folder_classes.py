@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sdk.errors import InputError
-from sdk.evaluation.common import PathLike, read_bytes, shown, some
+from sdk.evaluation.common import PathLike, read_text, shown, some
 from sdk.evaluation.label_index import SYNSET, LabelIndex, real_classes
 
 _IMAGENET_CLASSES = 1000
@@ -140,16 +140,19 @@ def _from_mapping(
 
 def _read_mapping(path: PathLike, names: Sequence[str]) -> dict[str, str]:
     """Each line is a folder's name, and perhaps a label or a class number after it."""
-    try:
-        text = read_bytes(path, _MAX_MAPPING_MEGABYTES).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{shown(path)} is not UTF-8 text. Save it as UTF-8.") from error
+    text = read_text(path, _MAX_MAPPING_MEGABYTES)
     meanings: dict[str, str] = {}
     spaced = sorted((name for name in names if re.search(r"[\s,;]", name)), key=len, reverse=True)
-    folder_pattern = "|".join([*map(re.escape, spaced), r"[^\t]+?(?= *\t)", r"[^\s,;]+"])
+    folder_pattern = "|".join([*map(re.escape, spaced), '"[^"]+"', r"[^\t]+?(?= *\t)", r"[^\s,;]+"])
     for line in text.splitlines():
-        if parts := re.fullmatch(rf"({folder_pattern})(?:[\s,;]+(.*))?", line.strip()):
-            if parts[1] in meanings:
-                raise InputError(f"{shown(path)} lists {some([parts[1]])} twice. Keep one line.")
-            meanings[parts[1]] = parts[2] or ""
+        if parts := re.fullmatch(rf"({folder_pattern})(?:[\s,;]+(.*))?", line.strip().strip(",;")):
+            folder, meaning = (_unquoted(part or "") for part in parts.groups())
+            if folder in meanings:
+                raise InputError(f"{shown(path)} lists {some([folder])} twice. Keep one line.")
+            meanings[folder] = meaning
     return meanings
+
+
+def _unquoted(cell: str) -> str:
+    """Spreadsheets put cells in quotes."""
+    return cell[1:-1] if re.fullmatch('"[^"]*"', cell) else cell

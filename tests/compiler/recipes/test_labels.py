@@ -1,11 +1,14 @@
+import codecs
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compiler.errors import CompileError
-from compiler.recipes.label_formats import MAX_FILE_BYTES, LabelFormatError, parse_labels
+from compiler.recipes.label_formats import MAX_FILE_BYTES, parse_labels
+from compiler.recipes.label_numbers import LabelFormatError, TwoReadingsError
 from tests.compiler.recipes.models import choose, logits
 
 NAMES = ("no", "café au lait", "007")
@@ -25,12 +28,42 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 )
 def test_any_usual_encoding_and_line_end_gives_the_same_names(read, encoding, line_end):
     choice = read(PLAIN.replace("\n", line_end).encode(encoding))
     assert choice.labels == NAMES
-    assert ("Windows-1252" in choice.said) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (PLAIN, "cp1252"),
+        ("狗\n鸟\n马", "gbk"),
+        ("ねこ\nいぬ\nとり", "shift_jis"),
+        ("кот\nёж", "cp1251"),
+    ],
+)
+def test_a_legacy_code_page_is_refused(read, text, encoding):
+    with pytest.raises(CompileError, match="save it as UTF-8"):
+        read(text.encode(encoding))
+
+
+def test_legacy_bytes_that_happen_to_be_utf_8_are_refused(read):
+    data = "鹿\n猫\n鸭".encode("gbk")
+    with pytest.raises(CompileError, match=r"two readings.*save it as UTF-8"):
+        read(data)
+    assert read(codecs.BOM_UTF8 + data).labels == tuple(data.decode().split())
+
+
+@pytest.mark.parametrize("names", ["да он дом", "λ θ μ", "a ä b", "été año né", "猫 鸭 鹿"])
+def test_short_names_in_utf_8_are_not_taken_for_legacy_bytes(read, names):
+    assert read(names.replace(" ", "\n")).labels == tuple(names.split())
+
+
+def test_a_label_maps_escapes_must_be_utf_8(read):
+    with pytest.raises(CompileError, match="save it as UTF-8"):
+        read('item { id: 1 name: "caf\\351" }', "map.pbtxt")
 
 
 @pytest.mark.parametrize(
@@ -49,6 +82,7 @@ def test_any_usual_encoding_and_line_end_gives_the_same_names(read, encoding, li
         'Classes;\n;\n"Name";"ID";"Notes"\n"007";"2";""\n"no";"0";"x"\n"café au lait";"1";""',
         "label\tname\t\n0.0\tno\t\n1.0\tcafé au lait\t\n2.0\t007\t",
         "no,\ncafé au lait,\n007",
+        "class_name\n" + PLAIN,
         "n01440764 no\nn01443537 café au lait\nn01484850 007",
         json.dumps(NAMES),
         json.dumps({"2": "007", "0": "no", "1": "café au lait"}),
@@ -65,6 +99,95 @@ def test_the_usual_layouts_give_the_same_names(read, content):
     assert read(content).labels == NAMES
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "class,label\nfox,1\nowl,0",
+        "label,category\n1,fox\n0,owl",
+        "name;number\nfox;2\nowl;1",
+        ",class,label\n0,fox,1\n1,owl,0",
+        "Nr.\tTier\n1\tfox\n0\towl",
+        "label,category,id\nanimal,fox,1\nanimal,owl,0",
+        "name,count\nowl,120\nfox,80",
+        "fox,1\nowl,0",
+        "fox\t2\nowl\t1",
+        "fox: 1\nowl: 0",
+        "fox = 1\nowl = 0",
+        '"fox";"1";\n"owl";"0";',
+        '"1","fox"\n"0","owl"',
+        "fox,1.0\nowl,0.0",
+        "1 fox\n0 owl",
+        '[["fox", 1], ["owl", 0]]',
+        '[[1, "fox"], [0, "owl"]]',
+        '[{"name": "fox", "index": 1}, {"name": "owl", "index": 0}]',
+        '{"labels": [0, 1], "classes": ["owl", "fox"]}',
+    ],
+)
+def test_numbers_order_the_names_on_whichever_side_they_stand(content):
+    assert parse_labels(content) == ("owl", "fox")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "2 door car\n1 seat car\n3 wheel car",
+        "1 bedroom\n2 storey\n3 phase",
+        "Formula 1\nPlayStation 2\nMazda 3",
+        "1:1\n2:3\n3:4",
+        "class,label\na,x\nb,y\nc,z",
+        "class,shape\n0,round\n1,thin\n2,bent",
+        "name,rank\na,2\nb,0\nc,1",
+        "id,label,name\n0,2,a\n1,0,b\n2,1,c",
+        "/m/01,a\n/m/02,b\n/m/03,c",
+        "0,a,red\n1,b,green\n2,c,blue",
+        '{"1": 0, "2": 1, "3": 2}',
+    ],
+)
+def test_a_file_with_two_readings_stops_the_compile(read, content):
+    with pytest.raises(CompileError, match=r"labels\.txt: it has two readings: .* or .*\. \w"):
+        read(content)
+    with pytest.raises(CompileError, match=r"two readings.*--labels"):
+        choose(THREE_CLASSES, metadata={"labels": content})
+
+
+def test_both_ways_out_of_two_readings_work():
+    with pytest.raises(TwoReadingsError, match=r"""\["2 door", \.\.\.\].*'2: door'"""):
+        parse_labels("2 door\n1 seater")
+    assert parse_labels('["2 door", "1 seater"]') == ("2 door", "1 seater")
+    assert parse_labels("2: door\n1: seater") == ("seater", "door")
+
+
+def test_a_count_from_1_is_evident_if_it_is_long_or_of_well_known_names():
+    assert parse_labels("1 person\n2 traffic light") == ("person", "traffic light")
+    names = tuple("abcdefghij")
+    assert parse_labels("\n".join(f"{n} {name}" for n, name in enumerate(names, 1))) == names
+
+
+def test_only_the_models_count_tells_a_header_from_a_class(read, tmp_path):
+    assert read("name\nphoto\nsignature").labels == ("name", "photo", "signature")
+    rows = {"out": np.zeros((1, 300, 6), np.float32)}
+    with pytest.raises(CompileError, match="two readings: 'name' may be a header"):
+        choose(rows, "yolo-end2end", labels=tmp_path / "labels.txt")
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(
+    st.lists(st.from_regex(r"[x-zé]{1,4}( [x-z]{2})?", fullmatch=True), min_size=2, unique=True),
+    st.sampled_from([",", ";", "\t"]),
+    st.sampled_from([None, ("id", "name"), ("label", "class"), ("class", "label")]),
+    st.booleans(),
+    st.integers(0, 1),
+    st.randoms(use_true_random=False),
+)
+def test_any_table_of_numbers_and_names_gives_the_names_in_order(
+    names, delimiter, header, is_swapped, first, random
+):
+    rows = [(str(number), name) for number, name in enumerate(names, first)]
+    random.shuffle(rows)
+    lines = [delimiter.join(row[::-1] if is_swapped else row) for row in [header, *rows] if row]
+    assert parse_labels("\n".join(lines)) == tuple(names)
+
+
 def test_a_yaml_file_may_be_a_bare_list(read):
     assert read("- no\n- café au lait\n- 007\n", "classes.yml").labels == NAMES
 
@@ -78,6 +201,11 @@ def test_a_yaml_file_may_be_a_bare_list(read):
         ("20 km/h", "30 km/h", "50 km/h"),
         ("[blank]", "#", "tench, Tinca tinca"),
         ("0-9", "10-19", "20-29"),
+        ("grade 2", "grade 1", "grade 3"),
+        ("Boeing 747", "Airbus 320", "Cessna 172"),
+        ("16:9", "4:3", "21:9"),
+        ("square 1:1", "photo 4:3", "wide 16:9"),
+        ("tench, Tinca tinca", "goldfish, Carassius auratus", "hen, chicken"),
     ],
 )
 def test_names_that_look_like_syntax_are_kept(read, names):
@@ -91,6 +219,11 @@ def test_names_that_look_like_syntax_are_kept(read, names):
         ("background\na\nb\nc\n", "labels.txt", "has 4 labels.*background class, remove"),
         (" \n\n", "labels.txt", "holds no names"),
         ("0 a\n1 b\n3 c", "labels.txt", "skips 2"),
+        ("id,name\n0,\n1,\n2,", "labels.csv", "row 1 under its header has no name"),
+        ("class,label\na,1\nb,n/a\nc,0", "labels.csv", "row 2 .* not a class's number"),
+        ("a,0\nb,1\nc,3", "labels.csv", "skips 2"),
+        ("b,1\nc\na,0", "labels.csv", "'c' has no number"),
+        ("id,name\n2,c\n,b\n0,a", "labels.csv", "row 2 .* not a class's number"),
         ("id,name\n0,a\n1,\n2,c", "labels.csv", "row 2 under its header has no name"),
         ("a\0\nb\nc\n\n", "labels.txt", "not text"),
         ("0 a\n1 b\n1 c", "labels.txt", "number 1 twice"),

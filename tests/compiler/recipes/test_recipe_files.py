@@ -30,10 +30,16 @@ def test_a_file_changes_only_what_it_names(toml):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_any_usual_encoding_and_line_end_is_read(toml, encoding, line_end):
     text = 'extends = "imagenet"\nlabels = [\n"a", "café", "c"]\n'.replace("\n", line_end)
     assert choose(CLASSIFIER, toml(text.encode(encoding))).labels == ("a", "café", "c")
+
+
+def test_a_recipe_in_a_legacy_code_page_is_refused(toml):
+    text = 'extends = "imagenet"\nlabels = ["a", "café", "c"]\n'
+    with pytest.raises(CompileError, match="save it as UTF-8"):
+        choose(CLASSIFIER, toml(text.encode("cp1252")))
 
 
 @pytest.mark.parametrize(

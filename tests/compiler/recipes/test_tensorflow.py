@@ -82,7 +82,7 @@ def test_labels_for_coco_s_ids_may_leave_out_the_gaps():
 
 def read(tmp_path, text):
     (tmp_path / "map.pbtxt").write_text(text, "utf-8")
-    return read_label_file(tmp_path / "map.pbtxt", print)
+    return read_label_file(tmp_path / "map.pbtxt")
 
 
 def test_label_maps(tmp_path):

@@ -106,11 +106,12 @@ def test_unmatched_folders_can_be_left_out():
         [f"{synset} {label}, other name" for synset, label in zip(SYNSETS, IMAGENET)],
         [f"{synset} {label}" for synset, label in zip(SYNSETS, IMAGENET)][::-1],
         [f"{synset};{number}" for number, synset in enumerate(SYNSETS)][::-1],
+        [f'"{SYNSETS[217]}","English springer",', ",,", f'"{SYNSETS[2]}","2",'],
         [f"{SYNSETS[217]},English springer", "", f"{SYNSETS[2]}\t2"],
     ],
 )
 def test_a_mapping_file_places_some_of_the_synsets(tmp_path, lines):
-    (tmp_path / "map.txt").write_text("\r\n".join(lines), "utf-8-sig")
+    (tmp_path / "map.txt").write_text("\r\n".join(lines), "utf-16")
     assert matched([SYNSETS[2], SYNSETS[217]], mapping=tmp_path / "map.txt") == [2, 217]
 
 

@@ -28,6 +28,7 @@ def compile_model(
     verify: bool = True,
     *,
     inputs: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    bits: int | None = None,
     signature: str | None = None,
     trust_code: bool = False,
     verbose: bool = False,
@@ -66,6 +67,7 @@ def compile_model(
         min_agreement,
         approximate,
         keep_on_cpu,
+        bits,
     )
     report = Progress(progress)
     report.announce("Loading the compiler")

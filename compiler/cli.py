@@ -64,6 +64,7 @@ def add_compile_command(commands: Any) -> None:
     )
     add("--images", metavar="DIR", help="pictures to verify on, and to calibrate int8 on")
     add("--inputs", metavar="FILE.npz", help="tensors for the same, by input name")
+    add("--bits", type=int, metavar="N", help="the depth of the data in 16-bit images, such as 12")
     add(
         "--min-agreement",
         type=float,
@@ -113,6 +114,7 @@ def _compile(arguments: argparse.Namespace) -> int:
             executor=arguments.executor,
             precision=arguments.precision,
             images=arguments.images,
+            bits=arguments.bits,
             inputs=arguments.inputs,
             tune=arguments.tune,
             tuning=arguments.tuning,

@@ -7,19 +7,27 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from compiler.dpu.request import DpuRequest
 from compiler.errors import CompileError
 from compiler.gpu.nvrtc import require_nvrtc
 from compiler.targets import Target, resolve_targets
 from compiler.tuning.request import Tuning
+from sdk.depth import as_bits
 from sdk.folders import pictures_in
 from sdk.package import MANIFEST
 from sdk.text import printable
 
 EXECUTORS = ("auto", "graph", "vm")
 PRECISIONS = ("fp32", "fp16", "int8")
+
+
+class ImageFile(NamedTuple):
+    """One of ``--images``, and the depth of its data if it has more than 8 bits."""
+
+    path: Path
+    bits: int | None = None
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,7 @@ class Options:
     outputs: Sequence[str] | None
     executor: str
     precision: str
-    images: list[Path]
+    images: list[ImageFile]
     verify: bool
     inputs: Any
     signature: str | None
@@ -65,6 +73,7 @@ class Options:
         min_agreement: Any = None,
         approximate: Any = None,
         keep_on_cpu: Any = None,
+        bits: Any = None,
     ) -> Options:
         _check_choice("executor", executor, EXECUTORS)
         _check_choice("precision", precision, PRECISIONS)
@@ -78,6 +87,7 @@ class Options:
         # A string such as "no" must not count as consent.
         if not isinstance(trust_code, bool):
             raise CompileError(f"trust_code must be True or False, not {trust_code!r}.")
+        _check_bits(bits, images)
         package, targets = _writable(output, source), resolve_targets(target, precision)
         _check_gpus(targets, precision)
         dpu = DpuRequest.checked(targets, min_agreement, approximate, keep_on_cpu, bool(verify))
@@ -92,7 +102,9 @@ class Options:
             outputs=outputs,
             executor=executor,
             precision=precision,
-            images=[] if images is None else _pictures(images),
+            images=[]
+            if images is None
+            else [ImageFile(p, as_bits(bits)) for p in _pictures(images)],
             verify=bool(verify),
             inputs=inputs,
             signature=signature,
@@ -107,6 +119,16 @@ def _check_choice(option: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise CompileError(
             f"The {option} {value!r} is not available. Choose from: {', '.join(choices)}."
+        )
+
+
+def _check_bits(bits: Any, images: Any) -> None:
+    if bits is not None and as_bits(bits) is None:
+        raise CompileError(f"bits must be a whole number from 8 to 16, not {bits!r}.")
+    if bits is not None and images is None:
+        raise CompileError(
+            "--bits says how to read --images, and is not stored in the package. Leave it out, "
+            "and pass it to `sightpack run` or predict()."
         )
 
 

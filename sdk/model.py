@@ -161,11 +161,12 @@ class Model:
         """Return the result for a picture, or a list of results for a list of pictures.
 
         Args:
-            image: A path, encoded bytes, a binary file, a PIL image or an RGB uint8 array.
+            image: A path, encoded bytes, a binary file, a PIL image or an RGB array.
             **options: ``score_threshold``, ``iou_threshold`` and ``max_detections`` for detectors;
                 ``top_k`` and ``score_threshold`` for classifiers; ``input_size``, one side or a
                 height and a width, for models that leave those open; ``bgr=True`` for OpenCV's
-                arrays; ``reduce``, whether to shrink pictures by averaging blocks first.
+                arrays; ``reduce``, whether to shrink pictures by averaging blocks first; ``bits``,
+                the depth of the data in 16-bit images and uint16 arrays, such as 12.
         """
         predictor = self._predictor(options)
         if is_several(image):

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from sdk.depth import Samples, UpperBits
 from sdk.forking import in_forked_child
-from sdk.images import ImageSource
+from sdk.images import AnySource
 from sdk.pixels import rgb_view
 
 HELD_BYTES = 128 << 20
@@ -23,12 +24,12 @@ _LEAST_BYTES = 256 << 10
 class Original:
     """Call it for the picture, or for None once that has been let go."""
 
-    def __init__(self, source: ImageSource | None, bgr: bool = False) -> None:
+    def __init__(self, source: AnySource | None, bgr: bool = False) -> None:
         self._get: Callable[[], Any] = lambda: source
         self._bgr = bgr
 
-    def __call__(self) -> ImageSource | None:
-        source: ImageSource | None = self._get()
+    def __call__(self) -> AnySource | None:
+        source: AnySource | None = self._get()
         return rgb_view(source, self._bgr) if isinstance(source, np.ndarray) else source
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -52,7 +53,7 @@ class Original:
 
 
 def _bytes_of(source: Any) -> int:
-    if isinstance(source, np.ndarray):
+    if isinstance(source, (np.ndarray, Samples, UpperBits)):
         return source.nbytes
     return len(source) if isinstance(source, bytes) else int(4 * source.width * source.height)
 

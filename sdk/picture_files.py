@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from functools import cache
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
+from sdk import deep_tiff
+from sdk.deep_files import deep_image
+from sdk.depth import DeepImage
 from sdk.errors import InputError
 from sdk.forking import no_fork
+from sdk.jpeg_endings import load_jpeg
+from sdk.pillow_setup import load_tiff, orientation_of, pillow
 from sdk.pixels import Pixels, check_size, turned
-from sdk.reduction import Factor, reduced_image
+from sdk.reduction import Factor, reduced_array, reduced_image
 from sdk.text import printable
 
 if TYPE_CHECKING:
@@ -20,7 +24,7 @@ if TYPE_CHECKING:
 
 # Pillow's names. Formats that run other programs, such as EPS, are left out on purpose.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "HEIF")
-_ORIENTATION_TAG = 0x0112
+_JPEG_FORMATS = ("JPEG", "MPO")
 # EXIF orientation, and the member of Pillow's Transpose that undoes it.
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -32,17 +36,6 @@ _TURNS = {
     8: "ROTATE_90",
 }
 HEAD_BYTES = 16
-
-
-@cache
-def pillow() -> Any:
-    """Return ``PIL.Image``. It is imported on first use: arrays often need none of it."""
-    with no_fork:
-        import PIL.Image
-        import PIL.TiffImagePlugin  # Reading EXIF would import it later, outside the lock.
-
-        PIL.Image.preinit()
-    return PIL.Image
 
 
 def is_picture(head: bytes) -> bool:
@@ -57,7 +50,7 @@ def declared_size(file: IO[bytes], name: str) -> tuple[int, int]:
 
 
 def decode(
-    file: IO[bytes], name: str, rgbx: bool, factor_for: Factor
+    file: IO[bytes], name: str, rgbx: bool, factor_for: Factor, bits: int | None = None
 ) -> tuple[Pixels | Image, tuple[int, int]]:
     """Return the upright, reduced picture, and its height and width before the reduction.
 
@@ -65,11 +58,12 @@ def decode(
     """
     image = open_header(file, name)
     check_size(image.height, image.width, name)
-    if image.format not in ("JPEG", "MPO"):
-        picture = upright_rgb(image, name)
-        size = picture.height, picture.width
-        return reduced_image(picture, factor_for(*size)), size
-    orientation = _orientation(image)
+    if image.format not in _JPEG_FORMATS:
+        deep = read_deep(image, name, bits)
+        picture = upright_rgb(image, name) if deep is None else deep.pixels(bits, name)
+        del image, deep  # Reducing needs room too.
+        return reduced(picture, factor_for)
+    orientation = orientation_of(image)
     size = image.size if orientation >= 5 else image.size[::-1]
     factor, whole_blocks = factor_for(*size), None
     columns, rows = image.width // factor, image.height // factor
@@ -83,13 +77,22 @@ def decode(
     return upright_rgb(image, name, whole_blocks), size
 
 
+def reduced(picture: Pixels | Image, factor_for: Factor) -> tuple[Pixels | Image, tuple[int, int]]:
+    """Return an upright picture reduced, and its height and width before that."""
+    if isinstance(picture, np.ndarray):
+        size = picture.shape[0], picture.shape[1]
+        return reduced_array(picture, factor_for(*size)), size
+    size = picture.height, picture.width
+    return reduced_image(picture, factor_for(*size)), size
+
+
 def open_header(file: IO[bytes], name: str) -> Any:
     """Return a PIL image of which no pixel is decoded yet."""
     # Not Image.open: it warns from 89 megapixels and refuses from 179, by a process-wide setting.
     try:
         head = file.read(HEAD_BYTES)
         file.seek(0)
-        image = next((opener(file, "") for opener in _openers(head)), None)
+        image = next((_opened(opener, file) for opener in _openers(head)), None)
     except Exception as error:
         raise _undecodable(name, error) from error
     if image is None:
@@ -101,6 +104,16 @@ def open_header(file: IO[bytes], name: str) -> Any:
             reason = "it is empty"
         raise InputError(f"Cannot decode {name}: {reason}.")
     return image
+
+
+def _opened(opener: Any, file: IO[bytes]) -> Any:
+    try:
+        return opener(file, "")
+    except SyntaxError:
+        if getattr(opener, "format", None) != "TIFF":
+            raise
+    file.seek(0)
+    return deep_tiff.header_class()(file, "")
 
 
 def _is_heic(head: bytes) -> bool:
@@ -131,38 +144,29 @@ def _openers(head: bytes) -> Iterable[Any]:
             yield opener
 
 
-def upright_rgb(image: Any, name: str, crop: tuple[int, ...] | None = None) -> Image:
+def read_deep(image: Any, name: str, bits: int | None) -> DeepImage | None:
+    """As ``sdk.deep_files.deep_image``, with our limit and our errors."""
     check_size(image.height, image.width, name)
     try:
-        if image.format == "TIFF" and image.tile:
-            _load_tiff(image)
-        image.load()
-        turn = _TURNS.get(_orientation(image))
-        rgb = _to_rgb(image if crop is None else image.crop(crop))
-        return rgb if turn is None else rgb.transpose(pillow().Transpose[turn])
+        return deep_image(image, bits)
     except Exception as error:  # Pillow's decoders raise many classes on bad data.
         raise _undecodable(name, error) from error
 
 
-def _load_tiff(image: Any) -> None:
-    # Pillow applies its own, lower pixel limit to a TIFF if it has to allocate the room.
-    limit = pillow().MAX_IMAGE_PIXELS
-    if limit and image.width * image.height > limit:
-        image.im = pillow().new(image.mode, getattr(image, "_tile_size", image.size), None).im
-    # Given a name, it maps an uncompressed file, and scrambles one that is stored sideways.
-    name, image.filename = image.filename, ""
+def upright_rgb(image: Any, name: str, crop: tuple[int, ...] | None = None) -> Image:
+    """For an image of which ``read_deep`` has returned None."""
+    check_size(image.height, image.width, name)
     try:
+        if image.format in _JPEG_FORMATS:
+            load_jpeg(image)
+        elif image.format == "TIFF" and image.tile:
+            load_tiff(image)
         image.load()
-    finally:
-        image.filename = name
-
-
-def _orientation(image: Image) -> int:
-    try:
-        stated = image.getexif().get(_ORIENTATION_TAG, 1)
-        return int(stated) if stated in _TURNS else 1
-    except Exception:  # Broken EXIF is common, and viewers show such pictures as they are.
-        return 1
+        turn = _TURNS.get(orientation_of(image))
+        rgb = _to_rgb(image if crop is None else image.crop(crop))
+        return rgb if turn is None else rgb.transpose(pillow().Transpose[turn])
+    except Exception as error:  # Pillow's decoders raise many classes on bad data.
+        raise _undecodable(name, error) from error
 
 
 def _to_rgb(image: Image) -> Image:
@@ -170,12 +174,7 @@ def _to_rgb(image: Image) -> Image:
         return image
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers; scale them to 8 bits first")
-    if image.mode.startswith("I"):
-        # Pillow would clip 16-bit grey to white. Its 32-bit mode holds both 8 and 16-bit data.
-        values = np.asarray(image)
-        shift = 8 if image.mode != "I" or values.max() > 255 else 0
-        image = pillow().fromarray((values >> shift).clip(0, 255).astype(np.uint8))
-    elif "transparency" in image.info and image.mode == "P":
+    if "transparency" in image.info and image.mode == "P":
         image = image.convert("RGBA")
     return image.convert("RGB")
 

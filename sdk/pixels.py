@@ -27,11 +27,11 @@ def check_size(height: int, width: int, name: str, limit: int = MAX_PIXELS) -> N
         )
 
 
-def rgb_view(array: NDArray[Any], bgr: bool = False, rgbx: bool = False) -> Pixels:
-    """View a caller's array as height x width x RGB; with ``rgbx`` a fourth byte may stay."""
-    if array.dtype != np.uint8:
+def rgb_view(array: NDArray[Any], bgr: bool = False, rgbx: bool = False) -> NDArray[Any]:
+    """View a uint8 or uint16 array as height x width x RGB; with ``rgbx`` a fourth may stay."""
+    if array.dtype.kind != "u" or array.itemsize > 2:
         raise InputError(
-            f"An image array must be uint8 (RGB, 0 to 255), got {array.dtype}. "
+            f"An image array must be uint8 (RGB, 0 to 255) or uint16, got {array.dtype}. "
             f"{_conversion_hint(array.dtype)} To pass a tensor that is already prepared, use run()."
         )
     array = np.asarray(array)
@@ -57,12 +57,13 @@ def rgb_view(array: NDArray[Any], bgr: bool = False, rgbx: bool = False) -> Pixe
 def _conversion_hint(dtype: np.dtype[Any]) -> str:
     if dtype.kind == "f":
         return "Floats do not show their range: for 0 to 1, pass (array * 255).astype('uint8')."
-    if dtype.kind == "u" and dtype.itemsize == 2:
-        return "If it uses all 16 bits, pass (array >> 8).astype('uint8')."
-    return "If its values are 0 to 255, pass array.astype('uint8')."
+    return (
+        "If its values are 0 to 255, pass array.astype('uint8'); for deeper data, pass "
+        "array.astype('uint16') and its depth as bits."
+    )
 
 
-def turned(pixels: Pixels, orientation: int) -> Pixels:
+def turned(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
     """Return a view that undoes an EXIF orientation."""
     if orientation >= 5:
         pixels = pixels.swapaxes(0, 1)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sdk.class_maps import ClassMasks, Segmentation, class_map, classes_by_area
+from sdk.classes import Classes
 from sdk.decoders import find_decoder, settings_for
 from sdk.decoders.base import Decoded, Indices, Outputs, dequantized
+from sdk.decoders.counting import class_count
+from sdk.decoders.plugins import OWN_OPTIONS
+from sdk.depth import UnknownDepthError, checked_bits
 from sdk.errors import InputError
 from sdk.executor import Executor
 from sdk.feeding import run_pictures
@@ -26,10 +31,15 @@ from sdk.text import printable, quoted
 
 
 class Predictor:
-    """A recipe with one call's options."""
+    """A recipe with one call's options. ``bits`` is for callers that never mean a decoder's."""
 
     def __init__(
-        self, executor: Executor, recipe: Recipe, labels: Sequence[str], options: Mapping[str, Any]
+        self,
+        executor: Executor,
+        recipe: Recipe,
+        labels: Sequence[str],
+        options: Mapping[str, Any],
+        bits: int | None = None,
     ) -> None:
         preprocess = recipe.preprocess
         filled = {preprocess.input, preprocess.size_input, preprocess.mask_input} - {None}
@@ -43,7 +53,10 @@ class Predictor:
         self._spec = executor.inputs[preprocess.input]
         self._preprocess = with_input_size(preprocess, self._spec, options.pop("input_size", None))
         self._bgr, self._reduce = bool(switch(options, "bgr")), switch(options, "reduce")
-        self._decoder = find_decoder(recipe)
+        # A decoder's own option of this name goes to the decoder.
+        self._is_bits_taken = "bits" in recipe.options.get(OWN_OPTIONS, {})
+        self._bits = bits if self._is_bits_taken else checked_bits(options.pop("bits", bits))
+        self._decoder, self._decoder_name = find_decoder(recipe), recipe.decoder
         self._settings = settings_for(recipe, options)
 
     def on(self, executor: Executor) -> Predictor:
@@ -67,7 +80,16 @@ class Predictor:
 
     def stage(self, image: Any) -> StagedPicture:
         rgbx = self.executor.takes_rgbx
-        return stage(self._preprocess, self._spec, image, rgbx, self._bgr, self._reduce)
+        how = rgbx, self._bgr, self._reduce, self._bits
+        try:
+            return stage(self._preprocess, self._spec, image, *how)
+        except UnknownDepthError as error:
+            if not self._is_bits_taken:
+                raise
+            raise InputError(
+                f"{error} This model's decoder has an option of its own called bits, so first "
+                "rename that in the recipe and compile the model again."
+            ) from None
 
     def results(self, staged: Iterable[StagedPicture]) -> Iterator[tuple[Result, Original]]:
         for pictures in self._batches(staged):
@@ -92,7 +114,10 @@ class Predictor:
         self, picture: StagedPicture, outputs: Outputs, original: Original | None = None
     ) -> Result:
         decoded = self._decoder.decode(outputs, self._settings, picture.preprocess)
-        return self._result(decoded, picture.placement, original)
+        total = len(self._labels) or class_count(self._decoder_name, outputs, self._settings)
+        classes = Classes(self._labels, total)
+        make = partial(Result, picture=original, bits=self._bits, classes=classes)
+        return self._result(decoded, picture.placement, make)
 
     def _staged(self, images: Iterable[Any]) -> Iterator[StagedPicture]:
         is_lazy = isinstance(images, Iterator)
@@ -120,7 +145,7 @@ class Predictor:
             yield batch
 
     def _result(
-        self, decoded: Decoded | Segmentation, placement: Placement, original: Original | None
+        self, decoded: Decoded | Segmentation, placement: Placement, make: Callable[..., Result]
     ) -> Result:
         size = placement.width, placement.height
         if isinstance(decoded, Segmentation):
@@ -128,7 +153,7 @@ class Predictor:
             present, shares = classes_by_area(classes)
             build = ClassMasks(classes, present)
             names = self._names(present)
-            return Result(present, names, shares, None, size, build, classes, picture=original)
+            return make(present, names, shares, None, size, build, classes)
         class_ids, scores, boxes, masks = decoded
         build_masks = None
         if boxes is not None:
@@ -141,7 +166,7 @@ class Predictor:
             if masks is not None:
                 build_masks = SoftMasks([masks[i] for i in inside.tolist()], placement)
         names = self._names(class_ids)
-        return Result(class_ids, names, scores, boxes, size, build_masks, picture=original)
+        return make(class_ids, names, scores, boxes, size, build_masks)
 
     def _names(self, class_ids: Indices) -> list[str]:
         names = self._labels

@@ -8,7 +8,7 @@ import numpy as np
 
 from sdk.errors import PackageError
 from sdk.geometry import Placement
-from sdk.images import ImageSource, Pixels, as_image, as_pixels, open_picture, pillow
+from sdk.images import AnySource, Pixels, as_image, as_pixels, open_picture, pillow
 from sdk.manifest import TensorSpec
 from sdk.picture_input import fit
 from sdk.pixels import contiguous_where_sampled
@@ -41,16 +41,17 @@ class StagedPicture(_Staged):
     """Pixels ready for ``prepare``, where they go, and where the original picture ends up."""
 
     # What gives the whole picture again. Not a field, since callers unpack the four.
-    origin: ImageSource | None = None
+    origin: AnySource | None = None
 
 
 def stage(
     preprocess: Preprocess,
     spec: TensorSpec,
-    source: ImageSource,
+    source: AnySource,
     rgbx: bool = False,
     bgr: bool = False,
     reduce: bool | None = None,
+    bits: int | None = None,
 ) -> StagedPicture:
     """Decode and place a picture; resize it too if the recipe wants one of Pillow's filters.
 
@@ -68,7 +69,7 @@ def stage(
         # With twice the pixels, an antialiasing filter gives nearly what it would from all.
         return largest_factor((height, width), placed[2:4], margin=1 if is_linear else 2)
 
-    picture, size, origin = open_picture(source, rgbx and is_linear, bgr, factor_for)
+    picture, size, origin = open_picture(source, rgbx and is_linear, bgr, factor_for, bits)
     fitted, placement = fit(preprocess, spec, *size)
     height, width = picture.shape[:2] if isinstance(picture, np.ndarray) else picture.size[::-1]
     sampling = Placement(height, width, *placement[2:])

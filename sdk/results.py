@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from sdk.classes import Classes
+from sdk.depth import checked_bits
 from sdk.errors import InputError
 from sdk.exports import CategoryIds, coco_records, supervision_result, without_non_finite
 from sdk.forking import no_fork
-from sdk.images import ImageSource, as_image, load_picture
+from sdk.images import AnySource, ImageSource, as_image, load_picture
 from sdk.masks import Bools, BuildOnce, BuiltMasks, LazyMasks
 from sdk.run_lengths import encode_masks
 from sdk.selection import matching_rows, rows_at
@@ -67,12 +69,15 @@ class Result:
         build_masks: Callable[[], Bools] | None = None,
         class_map: NDArray[np.int32] | None = None,
         *,
-        picture: Callable[[], ImageSource | None] | None = None,
+        picture: Callable[[], AnySource | None] | None = None,
+        bits: int | None = None,
+        classes: Classes | None = None,
         source: str | None = None,
         frame: int | None = None,
         time: float | None = None,
     ) -> None:
-        self._picture = picture
+        self._picture, self._bits = picture, bits
+        self._classes = classes
         self.source = source
         self.frame = frame
         self.time = time
@@ -134,6 +139,8 @@ class Result:
             None if self._masks is None else self._masks.select(rows),
             self.class_map,
             picture=self._picture,
+            bits=self._bits,
+            classes=self._classes,
             source=self.source,
             frame=self.frame,
             time=self.time,
@@ -151,8 +158,10 @@ class Result:
         """Return the entries that meet every condition given; limits count as met.
 
         An area is in pixels: that of the box, or of the class in semantic segmentation.
+        A label or class id that the model does not have is an error.
         """
-        return self._subset(matching_rows(self, labels, class_ids, min_score, min_area, max_area))
+        limits = min_score, min_area, max_area
+        return self._subset(matching_rows(self, self._classes, labels, class_ids, *limits))
 
     def __repr__(self) -> str:
         return self.describe(_SHOWN_ROWS)
@@ -221,25 +230,29 @@ class Result:
         return supervision_result(self, self._masks)
 
     def draw(
-        self, image: ImageSource | None = None, *, font: str | os.PathLike[str] | None = None
+        self,
+        image: ImageSource | None = None,
+        *,
+        font: str | os.PathLike[str] | None = None,
+        bits: int | None = None,
     ) -> Image:
         """Return a copy of the picture that gave this result, with the result drawn on it.
 
         Args:
             image: That picture; needed only if the result no longer has it.
             font: A font file for the captions, in place of the system's.
+            bits: As in ``predict``; by default what that was given.
         """
         with no_fork:
             from sdk.drawing import draw_result
 
-        if image is None and self._picture is not None:
-            image = self._picture()
-        if image is None:
+        source = self._picture() if image is None and self._picture is not None else image
+        if source is None:
             raise InputError(
                 "This result no longer has its picture. Pass the one given to predict(): "
                 "result.draw(picture)."
             )
-        canvas = as_image(load_picture(image)).copy()
+        canvas = as_image(load_picture(source, bits=checked_bits(bits) or self._bits)).copy()
         if canvas.size != self.image_size:
             raise InputError(
                 f"This result is for a picture of {self.image_size[0]} x {self.image_size[1]} "
@@ -254,3 +267,8 @@ class Result:
 def lazy_masks(result: Result) -> LazyMasks | None:
     """Return a result's masks without building them."""
     return result._masks
+
+
+def model_classes(result: Result) -> Classes | None:
+    """Return the classes of the model that gave a result, if they are known."""
+    return result._classes

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sdk.classes import Classes
 from sdk.errors import InputError
 from sdk.text import printable
 
@@ -34,14 +35,26 @@ def rows_at(key: Any, count: int) -> int | list[int]:
 
 
 def matching_rows(
-    result: Result, labels: Any, class_ids: Any, min_score: Any, min_area: Any, max_area: Any
+    result: Result,
+    classes: Classes | None,
+    labels: Any,
+    class_ids: Any,
+    min_score: Any,
+    min_area: Any,
+    max_area: Any,
 ) -> list[int]:
     kept = np.ones(len(result), bool)
     if labels is not None:
-        kept &= _among(result.labels, labels, str, "labels must be a name or a list of names")
+        names = _listed(labels, str, "labels must be a name or a list of names")
+        if classes is not None:
+            classes.check_labels(name for name in names if name not in result.labels)
+        kept &= _among(result.labels, names)
     if class_ids is not None:
-        wanted = "class_ids must be a whole number or a list of them"
-        kept &= _among(result.class_ids.tolist(), class_ids, Integral, wanted)
+        ids = _listed(class_ids, Integral, "class_ids must be a whole number or a list of them")
+        found = result.class_ids.tolist()
+        if classes is not None:
+            classes.check_ids(id_ for id_ in ids if id_ not in found)
+        kept &= _among(found, ids)
     if min_score is not None:
         kept &= result.scores >= np.float32(_number("min_score", min_score))
     if min_area is not None:
@@ -51,11 +64,15 @@ def matching_rows(
     return [int(row) for row in np.flatnonzero(kept)]
 
 
-def _among(values: list[Any], given: Any, kind: type, wanted: str) -> NDArray[np.bool_]:
+def _listed(given: Any, kind: type, wanted: str) -> list[Any]:
     chosen = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     for value in chosen:
         if not isinstance(value, kind):
             raise InputError(f"{wanted}; got {printable(repr(value))}.")
+    return chosen
+
+
+def _among(values: list[Any], chosen: list[Any]) -> NDArray[np.bool_]:
     known = set(chosen)
     return np.array([value in known for value in values], bool)
 

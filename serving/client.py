@@ -21,6 +21,7 @@ from sdk.streaming.sources import StreamSource, frames_of
 from sdk.text import printable
 from serving.channels import Pem, error_from, open_channel
 from serving.credentials import checked_token
+from serving.known_labels import KnownLabels
 from serving.requests import Requests, naming_file
 from serving.vision_messages import SERVICE, read_result
 from serving.wire import vision_pb2 as wire
@@ -80,7 +81,9 @@ class RemoteModel:
         self._channel, self._address, self._closed = channel, address, False
         self._call_options = {"metadata": metadata, "timeout": timeout}
         self.name, self.version = name, version
-        self.name = self._describe().model
+        described = self._describe()
+        self.name, self._known = described.model, KnownLabels()
+        self._known.add(described.labels)
 
     @property
     def labels(self) -> list[str] | None:
@@ -103,7 +106,7 @@ class RemoteModel:
         with self._translating(image):
             reply = call(request, **self._call_options)
         original.hand_over()
-        return read_result(reply, original)
+        return self._result(reply, original, requests)
 
     __call__ = predict
 
@@ -145,12 +148,22 @@ class RemoteModel:
     def __repr__(self) -> str:
         return printable(f"<RemoteModel {self.name} at {self._address}>")
 
-    def _describe(self, options: wire.Options | None = None) -> wire.DescribeResponse:
+    def _describe(
+        self, options: wire.Options | None = None, version: str = ""
+    ) -> wire.DescribeResponse:
         call = self._method("Describe", wire.DescribeResponse)
-        request = wire.DescribeRequest(model=self.name, version=self.version, options=options)
+        request = wire.DescribeRequest(
+            model=self.name, version=version or self.version, options=options
+        )
         with self._translating():
             reply: wire.DescribeResponse = call(request.SerializeToString(), **self._call_options)
         return reply
+
+    def _result(self, reply: wire.PredictResponse, original: Original, made: Requests) -> Result:
+        classes = self._known.classes_of(
+            reply, lambda: self._describe(version=reply.version).labels
+        )
+        return read_result(reply, original, made.bits, classes)
 
     def _predict_several(self, requests: Requests, images: Iterable[Any]) -> list[Result]:
         is_lazy = isinstance(images, Iterator)
@@ -180,7 +193,7 @@ class RemoteModel:
                 if isinstance(first, _Sent) and first.reply.code() == _OVERLOAD:
                     window = max(window // 2, 1)
                     pending[0] = self._sent_again(call, first, pending)
-                yield self._outcome(pending[0])
+                yield self._outcome(pending[0], requests)
                 pending.popleft()
 
         try:
@@ -209,13 +222,13 @@ class RemoteModel:
                 other.reply.exception()
         return sent._replace(reply=call.future(sent.request, **self._call_options))
 
-    def _outcome(self, sent: _Sent | SourceError) -> Outcome:
+    def _outcome(self, sent: _Sent | SourceError, requests: Requests) -> Outcome:
         if isinstance(sent, SourceError):
             return sent
         frame = sent.frame
         try:
             with self._translating(frame.image):
-                result = read_result(sent.reply.result(), sent.original)
+                result = self._result(sent.reply.result(), sent.original, requests)
         except InputError as error:
             return SourceError(str(error), frame.source)
         result.source, result.frame, result.time = frame.source, frame.number, frame.time

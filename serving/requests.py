@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from sdk.depth import as_bits
 from sdk.images import GIVEN_BYTES, as_pixels, open_file, open_picture, snapshot
 from sdk.originals import Original
 from sdk.picture_files import HEAD_BYTES, is_picture
@@ -23,6 +24,8 @@ class Requests:
     def __init__(self, name: str, version: str, options: Mapping[str, Any]) -> None:
         options = dict(options)
         self.bgr = bool(switch(options, "bgr"))
+        # The server judges the option, which may be a decoder's own, and applies it to files.
+        self.bits = as_bits(options.get("bits"))
         self.options = options_message(options)
         self._name, self._version = name, version
 
@@ -35,9 +38,10 @@ class Requests:
                 request.image = data = head + file.read() if is_picture(head) else head
                 image = Path(image).absolute() if file.seekable() else data
         elif isinstance(image, (bytes, bytearray, memoryview)) or hasattr(image, "read"):
-            request.image = image = snapshot(image)  # type: ignore[assignment]
+            request.image = image = snapshot(image)
         else:
-            pixels = as_pixels(open_picture(image, bgr=self.bgr).picture)
+            picture, _, image = open_picture(image, bgr=self.bgr, bits=self.bits)
+            pixels = as_pixels(picture)
             request.pixels.height, request.pixels.width = pixels.shape[:2]
             request.pixels.rgb = contiguous(pixels).tobytes()
         return request.SerializeToString(), Original(image, self.bgr)

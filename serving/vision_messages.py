@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from sdk.class_maps import NO_CLASS
+from sdk.classes import Classes
 from sdk.errors import InputError
 from sdk.originals import Original
 from sdk.pixels import Pixels, check_size
-from sdk.results import Result, lazy_masks
+from sdk.results import Result, lazy_masks, model_classes
 from sdk.run_lengths import RunLengthMasks, mask_runs
 from sdk.text import printable
+from serving.known_labels import labels_checksum
 from serving.wire import vision_pb2 as wire
 
 SERVICE = "sightpack.v1.Vision"
@@ -83,6 +85,9 @@ def read_picture(request: wire.PredictRequest) -> bytes | Pixels:
 
 def write_result(result: Result, reply: wire.PredictResponse) -> None:
     reply.width, reply.height = result.image_size
+    if (classes := model_classes(result)) is not None:
+        reply.class_count = classes.total or 0
+        reply.labels_checksum = labels_checksum(tuple(classes.names))
     masks = lazy_masks(result)
     if result.boxes is None:
         reply.kind = wire.KIND_CLASSIFICATION if masks is None else wire.KIND_SEMANTIC_SEGMENTATION
@@ -97,7 +102,12 @@ def write_result(result: Result, reply: wire.PredictResponse) -> None:
         item.mask.runs.extend(runs.tolist())
 
 
-def read_result(reply: wire.PredictResponse, original: Original) -> Result:
+def read_result(
+    reply: wire.PredictResponse,
+    original: Original,
+    bits: int | None = None,
+    classes: Classes | None = None,
+) -> Result:
     items, boxes, masks, class_map = reply.items, None, None, None
     class_ids = np.array([item.class_id for item in items], np.int64)
     if reply.kind in _WITH_BOXES:
@@ -114,4 +124,15 @@ def read_result(reply: wire.PredictResponse, original: Original) -> Result:
     labels = [item.label for item in items]
     scores = np.array([item.score for item in items], np.float32)
     size = reply.width, reply.height
-    return Result(class_ids, labels, scores, boxes, size, masks, class_map, picture=original)
+    return Result(
+        class_ids,
+        labels,
+        scores,
+        boxes,
+        size,
+        masks,
+        class_map,
+        picture=original,
+        bits=bits,
+        classes=classes,
+    )

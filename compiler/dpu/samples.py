@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
+from compiler.options import ImageFile
 from compiler.passes.values import Array
 from compiler.quantize.stages import MOST_CALIBRATION_INPUTS
 from compiler.verification.samples import spread
@@ -30,22 +30,22 @@ class Samples(NamedTuple):
 
 
 def samples_for(
-    floats: Executor, recipe: Recipe | None, pictures: Sequence[Path], given: Sequence[Tensors]
+    floats: Executor, recipe: Recipe | None, pictures: Sequence[ImageFile], given: Sequence[Tensors]
 ) -> Samples:
     def on_tensors(feeds: Tensors) -> None:
         floats.run(feeds)
 
-    def on_picture(path: Path, view: int | None = None) -> Result:
+    def on_picture(file: ImageFile, view: int | None = None) -> Result:
         assert recipe is not None
-        picture = path if view is None else _view(load_pixels(path), view)
-        return Predictor(floats, recipe, (), {}).predict([picture])[0]
+        picture = file.path if view is None else _view(load_pixels(file.path, file.bits), view)
+        return Predictor(floats, recipe, (), {}, file.bits).predict([picture])[0]
 
     samples: list[Sample] = [partial(on_tensors, x) for x in spread(given, MOST_CALIBRATION_INPUTS)]
-    samples += [partial(on_picture, path) for path in pictures]
+    samples += [partial(on_picture, file) for file in pictures]
     if recipe is None or recipe.decoder != "classification":
         return Samples(samples, spread(samples, _MOST_MEASURED))
     measured = spread(samples, _CLASSIFIED)
-    measured += [partial(on_picture, path, view) for view in range(_VIEWS) for path in pictures]
+    measured += [partial(on_picture, file, view) for view in range(_VIEWS) for file in pictures]
     return Samples(samples, measured[:_CLASSIFIED])
 
 

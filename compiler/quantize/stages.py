@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import onnx_ir as ir
 
@@ -16,7 +15,7 @@ from compiler.frontends import Source
 from compiler.lowering.graph import OBSERVED
 from compiler.lowering.nodes import name_of
 from compiler.lowering.schedules import plain_sums_meanwhile
-from compiler.options import Options
+from compiler.options import ImageFile, Options
 from compiler.progress import Progress
 from compiler.quantize.agreement import agreement
 from compiler.quantize.families import members_of
@@ -111,8 +110,8 @@ class Int8Compile:
             self._real = [sample() for sample in spread(samples, _VERIFIED_CALIBRATION_INPUTS)]
             with done.traceable.start() as integers:
                 pairs = (
-                    (_predict(integers, recipe, path), _predict(floats, recipe, path))
-                    for path in spread(pictures, MOST_PICTURES)
+                    (_predict(integers, recipe, file), _predict(floats, recipe, file))
+                    for file in spread(pictures, MOST_PICTURES)
                 )
                 results = agreement(pairs)
                 if options.verify:
@@ -149,9 +148,9 @@ def _for_calibration(graph: ir.Graph) -> Iterator[None]:
         del value.meta[OBSERVED]
 
 
-def _predict(executor: Executor, recipe: Recipe | None, path: Path) -> Result:
+def _predict(executor: Executor, recipe: Recipe | None, file: ImageFile) -> Result:
     assert recipe is not None
-    return Predictor(executor, recipe, (), {}).predict([path])[0]
+    return Predictor(executor, recipe, (), {}, file.bits).predict([file.path])[0]
 
 
 def _drift(answers: Sequence[tuple[Tensors, Tensors]]) -> dict[str, float]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from compiler import dims, shapes
 from compiler.errors import CompileError
 from compiler.frontends import Source
+from compiler.options import ImageFile
 from compiler.verification.valid_inputs import (
     SizeClues,
     find_valid_inputs,
@@ -47,7 +47,7 @@ def samples(
     executor: Executor,
     inputs: Sequence[TensorSpec],
     recipe: Recipe | None,
-    pictures: Sequence[Path],
+    pictures: Sequence[ImageFile],
     say: Callable[[str], None],
     source: Source | None = None,
 ) -> Iterator[tuple[str, Tensors]]:
@@ -68,8 +68,8 @@ def samples(
         return
     if len(pictures) > MOST_PICTURES:
         say(f"Using {MOST_PICTURES} of the {len(pictures)} pictures.")
-    for path in spread(pictures, MOST_PICTURES):
-        yield printable(path.name), picture_inputs(executor, recipe.preprocess, path)
+    for file in spread(pictures, MOST_PICTURES):
+        yield printable(file.path.name), picture_inputs(executor, recipe.preprocess, file)
 
 
 def spread(items: Sequence[_Item], most: int) -> list[_Item]:
@@ -78,9 +78,10 @@ def spread(items: Sequence[_Item], most: int) -> list[_Item]:
     return [items[index * len(items) // count] for index in range(count)]
 
 
-def picture_inputs(executor: Executor, preprocess: Preprocess, path: Path) -> Tensors:
+def picture_inputs(executor: Executor, preprocess: Preprocess, file: ImageFile) -> Tensors:
     spec = executor.inputs[preprocess.input]
-    return prepare_pictures(executor, [stage(preprocess, spec, path)] * (fixed_batch(spec) or 1))
+    staged = stage(preprocess, spec, file.path, bits=file.bits)
+    return prepare_pictures(executor, [staged] * (fixed_batch(spec) or 1))
 
 
 def _describe_sizes(inputs: Sequence[TensorSpec], feeds: Tensors) -> str:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +14,7 @@ from compiler.build import Build
 from compiler.errors import CompileError, VerificationError
 from compiler.frontends import Source
 from compiler.lowering.nodes import describe_node
+from compiler.options import ImageFile
 from compiler.targets import HALF_PRECISION_TOLERANCE
 from compiler.verification.layers import LayerComparison
 from compiler.verification.samples import MOST_PICTURES, samples, spread
@@ -40,7 +40,7 @@ def verify(
     source: Source,
     built: Build,
     recipe: Recipe | None,
-    pictures: Sequence[Path],
+    pictures: Sequence[ImageFile],
     given: Sequence[Tensors],
     say: Callable[[str], None],
 ) -> Verdict:

@@ -25,7 +25,7 @@ from sdk.evaluation.annotated_pictures import ORIENTATIONS
 from sdk.evaluation.common import MATCHES, shown
 
 _DETECTOR_OPTIONS = ("score_threshold", "iou_threshold", "max_detections", "orientation")
-_COMMON_OPTIONS = ("match", "skip_unmatched", "limit", "input_size")
+_COMMON_OPTIONS = ("match", "skip_unmatched", "limit", "input_size", "bits")
 
 
 def add_command(commands: Any) -> None:
@@ -43,6 +43,7 @@ def add_command(commands: Any) -> None:
     add("--limit", type=int, metavar="N", help="score only N pictures")
     add("--per-class", action="store_true", help="also print a row for each class")
     add("--input-size", type=input_size, metavar="N|H,W", help="as for `sightpack run`")
+    add("--bits", type=int, metavar="N", help="the depth of the data in 16-bit images, such as 12")
     add = parser.add_argument_group("class folders").add_argument
     add("--mapping", metavar="FILE", help="a line for each folder: its name, then its class")
     add = parser.add_argument_group("with --coco").add_argument

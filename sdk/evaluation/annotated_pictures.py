@@ -10,9 +10,10 @@ from typing import Any
 
 from sdk.errors import InputError
 from sdk.evaluation.common import shown
-from sdk.forking import no_fork
-from sdk.images import FORMATS, pillow
-from sdk.text import printable
+from sdk.images import as_image, load_pixels, open_file
+from sdk.picture_files import open_header
+from sdk.pillow_setup import orientation_of
+from sdk.pixels import turned
 
 ORIENTATIONS = ("upright", "stored")
 
@@ -36,18 +37,13 @@ def is_file(path: Path) -> bool:
     return os.path.isfile(path)  # noqa: PTH113 (Path.is_file can raise)
 
 
-def as_stored(path: Path) -> Any:
+def as_stored(path: Path, bits: int | None) -> Any:
     """Return a picture without the turn that its EXIF data asks for."""
-    try:
-        with no_fork:
-            pillow().init()
-        formats = [name for name in FORMATS if name in pillow().OPEN]
-        with pillow().open(path, formats=formats) as file:
-            picture = file.copy()
-    except Exception as error:  # Pillow's decoders raise many classes on bad data.
-        raise InputError(f"Cannot decode {shown(path)}: {printable(str(error))}.") from error
-    picture.info.clear()
-    return picture
+    with open_file(path) as file:
+        orientation = orientation_of(open_header(file, shown(path)))
+    # The two quarter turns undo each other, and each other orientation undoes itself.
+    back = {6: 8, 8: 6}.get(orientation, orientation)
+    return as_image(turned(load_pixels(path, bits), back))
 
 
 def check_size(

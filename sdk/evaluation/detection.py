@@ -6,10 +6,11 @@ import json
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sdk.archive import replacing
+from sdk.depth import as_bits
 from sdk.errors import InputError
 from sdk.evaluation.annotated_pictures import ORIENTATIONS, as_stored, check_size, is_file, locate
 from sdk.evaluation.annotations import AnnotatedImage, in_id_order, key, read_dataset
@@ -23,6 +24,7 @@ from sdk.evaluation.coco_scores import (
 )
 from sdk.evaluation.common import Pass, PathLike, Progress, check_choices, sample_result, shown
 from sdk.model import Model
+from sdk.replacing import replacing
 from sdk.text import quoted
 
 # Average precision rewards recall, so even very unlikely boxes count. COCO takes 100 a picture.
@@ -103,14 +105,17 @@ def evaluate_coco(
     images_at = _find_pictures(chosen, Path(images), run)
     truths: dict[str, list[Record]] = {}
     found: dict[str, list[Record]] = {}
-    load = as_stored if orientation == "stored" else None
+    bits = as_bits(options.get("bits"))
+    load = partial(as_stored, bits=bits) if orientation == "stored" else None
     for path, result in run.results(model, list(images_at), options, load):
         if match == "order" and not model.labels and result.class_ids.max(initial=0) >= len(keys):
             raise InputError(
                 f"The model has more classes than the {len(keys):,} categories, so they cannot be "
                 "matched by order. Try --match id, or compile it with --labels."
             )
-        size, known = result.image_size, result.filter(class_ids=category_ids)
+        # Not filter(): the categories may include classes that the model does not have.
+        rows = [row for row, id_ in enumerate(result.class_ids.tolist()) if id_ in category_ids]
+        size, known = result.image_size, result[rows]
         for image in images_at[path]:
             try:
                 check_size(image.size, size, orientation)

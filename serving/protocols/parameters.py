@@ -13,7 +13,14 @@ from sdk.text import quoted
 from serving.vision_messages import MOST_OPTION_TEXT
 from serving.wire.inference_pb2 import InferParameter, ModelInferRequest
 
-_PICTURE_OPTIONS = ("score_threshold", "iou_threshold", "max_detections", "top_k", "input_size")
+_PICTURE_OPTIONS = (
+    "score_threshold",
+    "iou_threshold",
+    "max_detections",
+    "top_k",
+    "input_size",
+    "bits",
+)
 # Clients send these by themselves, and they ask nothing of a model without state.
 _RESERVED = frozenset(
     "timeout priority sequence_id sequence_start sequence_end headers binary_data_output "

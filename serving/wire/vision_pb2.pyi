@@ -47,7 +47,7 @@ class Pixels(_message.Message):
     def __init__(self, width: _Optional[int] = ..., height: _Optional[int] = ..., rgb: _Optional[bytes] = ...) -> None: ...
 
 class Options(_message.Message):
-    __slots__ = ("score_threshold", "iou_threshold", "max_detections", "top_k", "input_size", "reduce", "json")
+    __slots__ = ("score_threshold", "iou_threshold", "max_detections", "top_k", "input_size", "reduce", "json", "bits")
     SCORE_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
     IOU_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
     MAX_DETECTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class Options(_message.Message):
     INPUT_SIZE_FIELD_NUMBER: _ClassVar[int]
     REDUCE_FIELD_NUMBER: _ClassVar[int]
     JSON_FIELD_NUMBER: _ClassVar[int]
+    BITS_FIELD_NUMBER: _ClassVar[int]
     score_threshold: float
     iou_threshold: float
     max_detections: int
@@ -62,10 +63,11 @@ class Options(_message.Message):
     input_size: _containers.RepeatedScalarFieldContainer[int]
     reduce: bool
     json: str
-    def __init__(self, score_threshold: _Optional[float] = ..., iou_threshold: _Optional[float] = ..., max_detections: _Optional[int] = ..., top_k: _Optional[int] = ..., input_size: _Optional[_Iterable[int]] = ..., reduce: bool = ..., json: _Optional[str] = ...) -> None: ...
+    bits: int
+    def __init__(self, score_threshold: _Optional[float] = ..., iou_threshold: _Optional[float] = ..., max_detections: _Optional[int] = ..., top_k: _Optional[int] = ..., input_size: _Optional[_Iterable[int]] = ..., reduce: bool = ..., json: _Optional[str] = ..., bits: _Optional[int] = ...) -> None: ...
 
 class PredictResponse(_message.Message):
-    __slots__ = ("model", "version", "id", "width", "height", "kind", "items")
+    __slots__ = ("model", "version", "id", "width", "height", "kind", "items", "class_count", "labels_checksum")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +75,8 @@ class PredictResponse(_message.Message):
     HEIGHT_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
+    CLASS_COUNT_FIELD_NUMBER: _ClassVar[int]
+    LABELS_CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     model: str
     version: str
     id: str
@@ -80,7 +84,9 @@ class PredictResponse(_message.Message):
     height: int
     kind: Kind
     items: _containers.RepeatedCompositeFieldContainer[Item]
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., id: _Optional[str] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ...) -> None: ...
+    class_count: int
+    labels_checksum: int
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., id: _Optional[str] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., class_count: _Optional[int] = ..., labels_checksum: _Optional[int] = ...) -> None: ...
 
 class Item(_message.Message):
     __slots__ = ("class_id", "label", "score", "box", "mask")

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks.serving.process import wait_for
 from sdk import InputError, Result, SightpackError, SourceError, load_model
 from sdk.masks import BuildOnce, BuiltMasks
 from sdk.run_lengths import RunLengthMasks, mask_runs
@@ -19,9 +20,10 @@ from serving.vision_messages import read_result
 from serving.wire import vision_pb2
 from tests import ROOT
 from tests.project.commands import run
+from tests.sdk.deep_images import deepened, png
 from tests.sdk.helpers import noise
 from tests.sdk.models import COLOURS, squares
-from tests.serving.helpers import assert_same, encoded
+from tests.serving.helpers import arrays_of, assert_same, encoded, install, pictures
 
 CAT = ROOT / "examples" / "cat.jpg"
 PIXELS = squares()[0]
@@ -40,6 +42,45 @@ def pair(request, server, package):
 def detector(server):
     with connect(server.address, "detector") as remote:
         yield remote
+
+
+def test_bits_work_as_they_do_locally(detector, client, tmp_path):
+    deep, expected = deepened(PIXELS, 12), detector.predict(PIXELS)
+    (path := tmp_path / "deep.png").write_bytes(data := png(deep))
+    sources = [path, data, deep, Image.open(io.BytesIO(data)), encoded(PIXELS)]
+    for result in [*detector.predict(sources, bits=12), *detector.stream(sources, bits=12)]:
+        np.testing.assert_array_equal(result.scores, expected.scores)
+        assert result.draw().tobytes() == expected.draw().tobytes()
+    with pytest.raises(InputError, match=r"deep\.png: it is a 16-bit image.*bits=12"):
+        detector.predict(path)
+    with pytest.raises(InputError, match="from 8 to 16"):
+        detector.predict(path, bits=17)
+    reply = client.infer("detector", pictures(data), parameters={"bits": 12})
+    np.testing.assert_array_equal(arrays_of(reply)["scores"].ravel(), expected.scores)
+    request = vision_pb2.PredictRequest(model="detector", image=data, options={"bits": 12})
+    with grpc.insecure_channel(detector._address) as channel:
+        answer = channel.unary_unary("/sightpack.v1.Vision/Predict")(request.SerializeToString())
+    assert_same(read_result(vision_pb2.PredictResponse.FromString(answer), None), expected)
+
+
+def test_filter_knows_the_labels_of_the_model_that_answered(serve, package, tmp_path):
+    install(package("detector"), tmp_path / "model.sight")
+    server = serve(tmp_path, "--poll-seconds=0.05")
+    with connect(server.address) as remote:
+        before = remote.predict(PIXELS)
+        install(package("classifier"), tmp_path / "model.sight")
+        wait_for(lambda: remote.labels != COLOURS)
+        (after,) = remote.stream([PIXELS], top_k=1)
+        assert sum(len(after.filter(label)) for label in remote.labels) == 1
+        with pytest.raises(InputError, match="no label 'green'"):
+            after.filter("green")
+        install(package("mixing"), tmp_path / "model.sight")
+        wait_for(lambda: remote.labels is None)
+        with pytest.raises(InputError, match="no class 99"):
+            remote.predict(PIXELS).filter(class_ids=99)
+    assert len(before.filter("green")) == 0
+    with pytest.raises(InputError, match="Did you mean 'green'"):
+        pickle.loads(pickle.dumps(before[:1])).filter("gren")
 
 
 def test_every_kind_of_picture_gives_the_local_result(pair):

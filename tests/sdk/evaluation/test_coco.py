@@ -16,6 +16,7 @@ from sdk.evaluation.annotations import AnnotatedImage, Annotation, Category, Dat
 from sdk.evaluation.category_classes import match_categories
 from sdk.evaluation.coco_scores import average_precision, truth_record
 from tests.sdk import models
+from tests.sdk.deep_images import deepened, png
 from tests.sdk.results import filled_boxes
 
 
@@ -58,6 +59,22 @@ def test_perfect_boxes_score_one_and_nothing_else_is_printed(evaluate):
         "box  1.000  1.000  1.000  -      1.000   -      1.000\n\n"
         "category  box\nBlue      1.000\nred       1.000\n"
     )
+
+
+def test_annotations_in_a_legacy_code_page_are_refused(command, detector_package, tmp_path, data):
+    data["info"] = "café"
+    (path := tmp_path / "truth.json").write_text(json.dumps(data, ensure_ascii=False), "cp1252")
+    finished = command("eval", detector_package, "--coco", path, "--images", tmp_path)
+    assert finished.status == 1 and "save it as UTF-8" in finished.err
+
+
+@pytest.mark.parametrize("flags", [(), ("--orientation", "stored")])
+def test_12_bit_images_are_scored_with_bits(evaluate, tmp_path, flags):
+    (tmp_path / "a[1].png").write_bytes(png(deepened(models.squares()[0], 12)))
+    refused = evaluate(*flags)
+    assert refused.status == 1 and "--bits 12" in refused.err
+    report = json.loads(evaluate("--json", "--bits", 12, *flags).out)
+    assert (report["images"], report["box"]["map"]) == (2, 1)
 
 
 def test_a_loose_box_counts_only_at_low_overlaps(evaluate, data):

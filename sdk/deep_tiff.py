@@ -85,7 +85,8 @@ def header_class() -> Any:
         if not is_readable(image.tag_v2):
             raise SyntaxError("unknown pixel mode")
         image._size = int(image.tag_v2[_WIDTH]), int(image.tag_v2[_HEIGHT])
-        image.mode, image.tile = "RGB", [("raw", (0, 0, *image.size), 0, "RGB")]
+        # The tile is never decoded. It shows that the image is deep, and not loaded yet.
+        image.mode, image.tile = "RGB", [("raw", (0, 0, *image.size), 0, "RGB;16N")]
 
     # The class attribute hides the read-only property that newer releases have.
     return type("DeepTiffFile", (TiffImageFile,), {"_setup": set_up, "mode": ""})

@@ -14,6 +14,7 @@ from benchmarks.int8 import quantize_subject, report_int8
 from benchmarks.open_sizes import compile_for_one_size
 from benchmarks.pipeline import report_pipeline
 from benchmarks.scaling import compile_larger, report_scaling
+from benchmarks.serving.memory import report_budget
 from benchmarks.serving.report import report_serving
 from benchmarks.speed_report import report_speed
 from benchmarks.subjects import Subject, compile_subject
@@ -24,6 +25,7 @@ PARTS = (
     "pipeline",
     "application",
     "serving",
+    "budget",
     "scaling",
     "int8",
     "footprint",
@@ -115,6 +117,8 @@ def main() -> None:
             report_application(some[0], arguments.corpus, rounds, Path(folder))
         if some := chosen("serving"):
             report_serving(some[0], arguments.corpus, rounds, Path(folder))
+        if some := chosen("budget"):
+            report_budget(some[0], arguments.corpus, Path(folder))
         if some := chosen("scaling"):
             report_scaling(some, threads, rounds)
         if some := chosen("int8"):

@@ -143,7 +143,7 @@ CATALOGUE = {
     "yolox": Entry(
         "YOLOX-nano",
         partial(_in_corpus, "models/yolox_nano.onnx"),
-        ("speed", "pipeline", "application", "serving", "scaling", "accuracy"),
+        ("speed", "pipeline", "application", "serving", "budget", "scaling", "accuracy"),
         white=255.0,
         plain_pipeline=PlainYolox,
         careful_pipeline=CarefulYolox,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import traceback
 from typing import Any
 
@@ -15,6 +16,8 @@ from compiler.options import EXECUTORS, PRECISIONS
 from compiler.progress import print_progress
 from compiler.targets import BOARD_TARGETS, GPU_TARGETS, TARGETS
 from sdk.cli.common import add_source_arguments, source_settings
+from sdk.package import is_intact_package
+from sdk.text import printable
 
 __all__ = ["add_compile_command", "describe_model", "diagnose"]
 
@@ -105,7 +108,7 @@ def _compile(arguments: argparse.Namespace) -> int:
     try:
         compile_model(
             arguments.model,
-            arguments.package or package_name(arguments.model),
+            arguments.package or _default_output(arguments.model),
             target=arguments.target or "cpu",
             recipe=arguments.recipe,
             labels=arguments.labels,
@@ -130,6 +133,17 @@ def _compile(arguments: argparse.Namespace) -> int:
             traceback.print_exc()
         raise
     return 0
+
+
+def _default_output(model: str) -> str:
+    """The user did not type this name, so only a package of ours may have it already."""
+    name = package_name(model)
+    if os.path.lexists(name) and not is_intact_package(name):
+        raise CompileError(
+            f"Cannot write {printable(name)}: it exists and is not a package as Sightpack wrote "
+            "it. Move it away, or name the package with -o."
+        )
+    return name
 
 
 def _shape(text: str) -> tuple[str, list[int | str]]:

@@ -24,7 +24,7 @@ from sdk.text import printable
 
 
 def run_pipeline(options: Options, progress: Progress) -> None:
-    asked, given_labels = read_request(options.recipe, options.labels, progress.say)
+    asked, given_labels = read_request(options.recipe, options.labels)
 
     def describe(source: Source) -> tuple[Recipe | None, Sequence[str] | None, list[Tensors]]:
         graph = source.model.graph
@@ -34,7 +34,7 @@ def run_pipeline(options: Options, progress: Progress) -> None:
             evidence = inputs, outputs, source.metadata, given_labels, source.run_reference
             return *choose_recipe(asked, *evidence, progress.say), given
 
-    source, quantization = _read(options, progress)
+    source, quantization = _read(options, progress, given_labels is None)
     if options.dpu is None:
         kernels = KernelCompile(options, source, quantization, progress)
         recipe, labels, given = describe(source)
@@ -43,7 +43,7 @@ def run_pipeline(options: Options, progress: Progress) -> None:
         recipe, labels, given = describe(source)
         if shapes := pinned_shapes(tensor_specs(source.model.graph.inputs), recipe):
             progress.say("A DPU takes one size, so it gets the recipe's (--shape sets another).")
-            source, _ = _read(replace(options, shapes=shapes), progress)
+            source, _ = _read(replace(options, shapes=shapes), progress, given_labels is None)
             recipe, labels, given = describe(source)
         contents = DpuCompile(options, options.dpu, source, recipe, given, progress).run()
         if options.targets:
@@ -67,7 +67,9 @@ def run_pipeline(options: Options, progress: Progress) -> None:
     progress.announce(f"Wrote {printable(str(options.output))} ({megabytes:.1f} MB)")
 
 
-def _read(options: Options, progress: Progress) -> tuple[Source, Quantization | None]:
+def _read(
+    options: Options, progress: Progress, needs_labels: bool
+) -> tuple[Source, Quantization | None]:
     """The simplified source, and the quantization that it arrived with."""
     with progress.stage("Reading the model"):
         source = load_source(
@@ -79,6 +81,7 @@ def _read(options: Options, progress: Progress) -> tuple[Source, Quantization | 
             signature=options.signature,
             trust_code=options.trust_code,
             verbose=options.verbose,
+            needs_labels=needs_labels,
         )
     with progress.stage("Simplifying the graph"):
         graph = source.model.graph

@@ -1,8 +1,17 @@
 """Every error that Sightpack raises on purpose."""
 
+import sys
+
+from sdk.addresses import forget_addresses, without_secrets
+
 
 class SightpackError(Exception):
     """The base of all Sightpack errors. The message names the cause and the way out."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(without_secrets(a) if isinstance(a, str) else a for a in arguments))
+        # The error being handled becomes this one's cause, which a traceback prints too.
+        forget_addresses(sys.exc_info()[1])
 
 
 class PackageError(SightpackError):

@@ -14,6 +14,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from sdk.decoding_memory import jpeg_decoding_bytes
+from sdk.metering import scratch
 from sdk.pillow_setup import pillow
 
 _END = b"\xff\xd9"
@@ -39,8 +41,10 @@ def load_jpeg(image: Any) -> None:
         if file is None:
             raise
         file.seek(0)
-        if not _lacks_only_its_end(file.read(), image.width * image.height):
-            raise
+        data = file.read()
+        with scratch(3 * len(data)):
+            if not _lacks_only_its_end(data, image.width * image.height):
+                raise
         ending = iter([_END])
         image.load_read = lambda size: file.read(size) or next(ending, b"")
         try:
@@ -101,10 +105,12 @@ def _last_scan(data: bytes) -> int | None:
 
 def _checksum(data: bytes) -> int:
     image = pillow().OPEN["JPEG"][0](io.BytesIO(data), "")
+    size = jpeg_decoding_bytes(image, 1)
     # Converting to RGB would clip, which can hide a difference.
     image.draft("YCbCr", None)
     checksum, step = 0, max(_STRIP_PIXELS // image.width, 1)
-    for top in range(0, image.height, step):
-        strip = image.crop((0, top, image.width, min(top + step, image.height)))
-        checksum = zlib.crc32(strip.tobytes(), checksum)
+    with scratch(size):
+        for top in range(0, image.height, step):
+            strip = image.crop((0, top, image.width, min(top + step, image.height)))
+            checksum = zlib.crc32(strip.tobytes(), checksum)
     return checksum

@@ -186,7 +186,9 @@ def samples_along(
 
 def strips(rows: Samples, width: int) -> Iterator[tuple[slice, Samples]]:
     """Yield each strip's place among the rows, and its samples, with cells counted among theirs."""
-    step = max(STRIP_PIXELS // width, 1)
+    # Where the map has more rows than the image, each of the image's spans several.
+    cells_a_row = int(rows.after[-1]) // len(rows.weights) + 1
+    step = max(STRIP_PIXELS // (width * cells_a_row), 1)
     for top in range(0, len(rows.weights), step):
         place = slice(top, top + step)
         before, after = rows.before[place], rows.after[place]

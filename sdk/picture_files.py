@@ -9,11 +9,13 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 
 from sdk import deep_tiff
+from sdk.decoding_memory import decoding_bytes, jpeg_decoding_bytes
 from sdk.deep_files import deep_image
 from sdk.depth import DeepImage
 from sdk.errors import InputError
 from sdk.forking import no_fork
 from sdk.jpeg_endings import load_jpeg
+from sdk.metering import scratch
 from sdk.pillow_setup import load_tiff, orientation_of, pillow
 from sdk.pixels import Pixels, check_size, turned
 from sdk.reduction import Factor, reduced_array, reduced_image
@@ -59,22 +61,30 @@ def decode(
     image = open_header(file, name)
     check_size(image.height, image.width, name)
     if image.format not in _JPEG_FORMATS:
-        deep = read_deep(image, name, bits)
-        picture = upright_rgb(image, name) if deep is None else deep.pixels(bits, name)
-        del image, deep  # Reducing needs room too.
-        return reduced(picture, factor_for)
+        with scratch(decoding_bytes(image)):
+            deep = read_deep(image, name, bits)
+            picture = upright_rgb(image, name) if deep is None else deep.pixels(bits, name)
+            del image, deep  # Reducing needs room too.
+            return reduced(picture, factor_for)
     orientation = orientation_of(image)
     size = image.size if orientation >= 5 else image.size[::-1]
-    factor, whole_blocks = factor_for(*size), None
-    columns, rows = image.width // factor, image.height // factor
+    factor = factor_for(*size)
+    with scratch(jpeg_decoding_bytes(image, factor)):
+        return _decode_jpeg(image, name, rgbx, factor, orientation), size
+
+
+def _decode_jpeg(
+    image: Any, name: str, rgbx: bool, factor: int, orientation: int
+) -> Pixels | Image:
+    columns, rows, whole_blocks = image.width // factor, image.height // factor, None
     if factor > 1:
         image.draft(None, (columns, rows))
         whole_blocks = 0, 0, columns, rows
     if rgbx and image.mode == "RGB":
         # After any failure, the ordinary way decodes the picture or says what is wrong with it.
         with contextlib.suppress(Exception):
-            return turned(_jpeg_as_rgbx(image, file)[:rows, :columns], orientation), size
-    return upright_rgb(image, name, whole_blocks), size
+            return turned(_jpeg_as_rgbx(image, image.fp)[:rows, :columns], orientation)
+    return upright_rgb(image, name, whole_blocks)
 
 
 def reduced(picture: Pixels | Image, factor_for: Factor) -> tuple[Pixels | Image, tuple[int, int]]:

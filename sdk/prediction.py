@@ -70,6 +70,11 @@ class Predictor:
         """How many pictures cost no more than one."""
         return fixed_batch(self._spec) or 1
 
+    @property
+    def input_pixels(self) -> int:
+        """The area of the model's input, at this call's ``input_size``."""
+        return self._preprocess.height * self._preprocess.width
+
     def predict(self, images: Iterable[Any]) -> list[Result]:
         """Pictures are read one by one, so only a batch of them is ever decoded at a time."""
         results = []

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from sdk.decoding_memory import LINE_BYTES
 from sdk.errors import PackageError
 from sdk.geometry import Placement
 from sdk.images import AnySource, Pixels, as_image, as_pixels, open_picture, pillow
 from sdk.manifest import TensorSpec
+from sdk.metering import reserve
 from sdk.picture_input import fit
 from sdk.pixels import contiguous_where_sampled
 from sdk.recipe import Preprocess
@@ -27,6 +29,8 @@ _PILLOW_FILTERS = {
 }
 # Beyond this many canvases, only the visible part of a long, thin picture is resized.
 _MAX_RESIZED_CANVASES = 16
+# For each pixel: in a PIL image, and while that or a view becomes a contiguous array.
+_IMAGE_BYTES, _COPYING_BYTES = 4, 6
 
 
 class _Staged(NamedTuple):
@@ -73,28 +77,37 @@ def stage(
     fitted, placement = fit(preprocess, spec, *size)
     height, width = picture.shape[:2] if isinstance(picture, np.ndarray) else picture.size[::-1]
     sampling = Placement(height, width, *placement[2:])
+    reserve(_IMAGE_BYTES * height * width + LINE_BYTES * (height + width))
     if not is_linear and sampling[:2] != sampling[2:4]:
-        picture, top, left = _resize(fitted, as_image(picture), sampling)
+        picture, top, left = _resize(fitted, picture, sampling)
         sampling = Placement(
             picture.height, picture.width, picture.height, picture.width, top, left
         )
+    reserve(_COPYING_BYTES * sampling.height * sampling.width)
     pixels = contiguous_where_sampled(as_pixels(picture), *sampling[2:4])
     staged = StagedPicture(pixels, sampling, placement, fitted)
     staged.origin = origin
     return staged
 
 
-def _resize(preprocess: Preprocess, image: Image, placement: Placement) -> tuple[Image, int, int]:
+def _resize(
+    preprocess: Preprocess, picture: Pixels | Image, placement: Placement
+) -> tuple[Image, int, int]:
     if preprocess.interpolation not in _PILLOW_FILTERS:
         raise PackageError(
             f"This release does not know the interpolation {quoted([preprocess.interpolation])}. "
             "Upgrade Sightpack."
         )
     resample = pillow().Resampling[_PILLOW_FILTERS[preprocess.interpolation]]
-    _, _, rows, columns, top, left = placement
-    if rows * columns <= _MAX_RESIZED_CANVASES * preprocess.height * preprocess.width:
-        return image.resize((columns, rows), resample), top, left
-    canvas = np.array([[0, 0, preprocess.width, preprocess.height]], np.float32)
-    visible = tuple(placement.to_picture(canvas)[0].tolist())
-    size = min(columns, preprocess.width), min(rows, preprocess.height)
-    return image.resize(size, resample, visible), max(top, 0), max(left, 0)
+    height, width, rows, columns, top, left = placement
+    visible = None
+    if rows * columns > _MAX_RESIZED_CANVASES * preprocess.height * preprocess.width:
+        canvas = np.array([[0, 0, preprocess.width, preprocess.height]], np.float32)
+        visible = tuple(placement.to_picture(canvas)[0].tolist())
+        rows, columns = min(rows, preprocess.height), min(columns, preprocess.width)
+        top, left = max(top, 0), max(left, 0)
+    if isinstance(picture, np.ndarray):
+        reserve(_COPYING_BYTES * height * width)
+    # Pillow resizes across and then down, with an image in between.
+    reserve(_IMAGE_BYTES * columns * (height + rows))
+    return as_image(picture).resize((columns, rows), resample, visible), top, left

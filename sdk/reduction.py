@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from sdk.metering import reserve
 from sdk.pixels import Pixels
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def reduced_array(pixels: Pixels, factor: int) -> Pixels:
     if pixels.strides[2] < 0:
         return reduced_array(pixels[:, :, ::-1], factor)[:, :, ::-1]
     rows, columns, channels = pixels.shape[0] // factor, pixels.shape[1] // factor, pixels.shape[2]
+    reserve(rows * columns * channels + 8 * _STRIP_BYTES)
     reduced = np.empty((rows, columns, channels), np.uint8)
     step = max(_STRIP_BYTES // pixels[:factor].size, 1)
     for top in range(0, rows, step):

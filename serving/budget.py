@@ -47,7 +47,13 @@ class Claim:
         self.is_held_back: Callable[[], bool] = lambda: False
         # From this time on, the holder may be told to give the memory back.
         self.evictable_at = math.inf
+        # What the holder's other claims would give back with this one.
+        self.backlog: Callable[[], int] = lambda: 0
         self.is_closed = False
+
+    @property
+    def evictable_bytes(self) -> int:
+        return self.size + self.backlog()
 
     def try_resize(self, size: int) -> bool:
         """Take this size, if that is possible at once."""
@@ -104,6 +110,11 @@ class Budget:
     @property
     def largest_message(self) -> int:
         return int(self.limit * _LARGEST_MESSAGE)
+
+    @property
+    def largest_reply(self) -> int:
+        """For several images. One image's may be larger, as that can run alone."""
+        return self.limit // 2
 
     @property
     def _usable(self) -> int:
@@ -242,9 +253,12 @@ class Budget:
         if any(other.size > self._large or other.is_alone for other in self._work):
             return False
         running = sum(other.size for other in self._work)
-        passing = sum(other.size for other in self._offers)
-        is_patient = time.monotonic() - wish.since < _PATIENCE_SECONDS
-        if is_patient and running < self._missing(claim, wish.size) <= running + passing:
+        passing = sum(other.evictable_bytes for other in self._offers)
+        missing = self._missing(claim, wish.size) - running
+        is_patient = missing <= passing and time.monotonic() - wish.since < _PATIENCE_SECONDS
+        # Replies that are read slowly would pile up without end, if work went on above the budget.
+        is_crowded = self.used - running > self.limit * _MESSAGES
+        if passing and missing > 0 and (is_patient or is_crowded):
             return False
         # Small work ends soon, but under load there is always more of it.
         self._is_draining = True
@@ -287,15 +301,17 @@ class Budget:
         over = self.used - self._excess - self._usable
         if not missing and over <= 0:
             return []
-        offers = sorted(self._evictable(), key=lambda one: (one.use is Use.MESSAGE, -one.size))
-        coming = sum(claim.size for claim in self._leaving)
-        at_hand = coming + sum(claim.size for claim in offers)
-        # A stalled caller is spared where its memory would not let anyone go on.
-        wanted = [size for size in missing.values() if size <= at_hand or self._is_draining]
+        offers = sorted(
+            self._evictable(), key=lambda one: (one.use is Use.MESSAGE, -one.evictable_bytes)
+        )
+        coming = sum(claim.evictable_bytes for claim in self._leaving)
+        at_hand = coming + sum(claim.evictable_bytes for claim in offers)
+        # A stalled caller is spared where only the end of some work can let the others go on.
+        wanted = [size for size in missing.values() if size <= at_hand or not self._work]
         short, calls = max([over, *wanted]) - coming, []
         for claim in offers:
             if short > 0:
-                short -= claim.size
+                short -= claim.evictable_bytes
                 self._leaving.add(claim)
                 calls.append(self._offers.pop(claim))
         return calls

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from typing import Any, Union
 
 import grpc
 
+from sdk.addresses import shown_address
 from sdk.errors import InputError
 from sdk.text import printable
 from serving.credentials import read_file
@@ -44,10 +46,11 @@ _OPTIONS = [
 
 
 def open_channel(address: object, tls: bool, ca: Pem, cert: Pem, key: Pem) -> Any:
-    if not isinstance(address, str) or not address or address.startswith(("http:", "https:")):
+    if not isinstance(address, str) or not address or _is_web_address(address):
+        shown = shown_address(address) if isinstance(address, str) else address
         raise InputError(
             f"Give the server as 'host:port', such as 'localhost:8001'; "
-            f"got {printable(repr(address))}. For TLS, add tls=True."
+            f"got {printable(repr(shown))}. For TLS, add tls=True."
         )
     if (cert is None) != (key is None):
         raise InputError("A client certificate needs both cert= and key=.")
@@ -55,6 +58,14 @@ def open_channel(address: object, tls: bool, ca: Pem, cert: Pem, key: Pem) -> An
         return grpc.insecure_channel(address, _OPTIONS)
     pems = _pem(ca, "ca"), _pem(key, "key"), _pem(cert, "cert")
     return grpc.secure_channel(address, grpc.ssl_channel_credentials(*pems), _OPTIONS)
+
+
+def _is_web_address(address: str) -> bool:
+    """gRPC has no use for a password or a query in a target, and would print them."""
+    if address.startswith(("unix:", "unix-abstract:")):
+        return False
+    has_more = re.search("[@?=]", address) is not None
+    return has_more or address.lower().startswith(("http:", "https:"))
 
 
 def _pem(given: Pem, purpose: str) -> bytes | None:

@@ -41,9 +41,11 @@ def for_caller(error: BaseException) -> ServerError:
     return ServerError("INTERNAL", "The server failed on this request. Its log has the cause.")
 
 
-def too_large(what: str, size: int, limit: int, way_out: str) -> ServerError:
+def too_large(
+    what: str, size: int, limit: float, way_out: str, flag: str = "--max-message-mb"
+) -> ServerError:
     return ServerError(
         "RESOURCE_EXHAUSTED",
         f"{what} would take {size / 2**20:,.1f} MiB, over the limit of {limit / 2**20:,.4g} MiB. "
-        f"{way_out}, or raise the server's --max-message-mb.",
+        f"{way_out}, or raise the server's {flag}.",
     )

@@ -13,8 +13,10 @@ from compiler.frontends.formats import HEAD_BYTES, Format, first_text_field, ide
 from compiler.frontends.imported import Imported, Request
 from compiler.frontends.readers import WITH_SIGNATURES, read_path
 from compiler.frontends.refusals import UNKNOWN
-from compiler.recipes.label_formats import LABEL_KEYS, MAX_FILE_BYTES
+from compiler.recipes.label_formats import LABEL_KEYS, read_label_file
+from compiler.recipes.label_numbers import TwoReadingsError
 from sdk.text import printable
+from sdk.text_files import NotUnicodeError, decode_text
 
 MOST_FILES = 10_000
 DEEPEST = 5
@@ -130,14 +132,18 @@ def _labels_beside(model: Path, files: list[Path], root: Path, request: Request)
         return None
     shown = _shown(nearest[0], root)
     try:
-        if nearest[0].stat().st_size > MAX_FILE_BYTES:
-            raise ValueError("too large")
-        text = nearest[0].read_text("utf-8-sig")
-    except (OSError, ValueError):
-        request.say(f"Ignored {shown}, which is not a UTF-8 label file; try it with --labels.")
+        read_label_file(nearest[0])
+    except CompileError as error:
+        # It does hold labels, and going on without them would give others or none.
+        if request.needs_labels and isinstance(
+            error.__cause__, (NotUnicodeError, TwoReadingsError)
+        ):
+            message = str(error).replace(printable(str(nearest[0])), shown)
+            raise CompileError(f"{message} Or name another file with --labels.") from error
+        request.say(f"Ignored {shown}, which cannot be read as labels; --labels would say why.")
         return None
     request.say(f"Took {shown} as the model's metadata entry 'labels'.")
-    return text
+    return decode_text(nearest[0].read_bytes())
 
 
 def _shown(path: Path, root: Path) -> str:

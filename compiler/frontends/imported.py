@@ -21,6 +21,8 @@ class Request:
     trust_code: bool = False
     # Whether the frameworks' own logs are shown.
     verbose: bool = False
+    # Whether a label file beside the model must be readable, as the user has given no other.
+    needs_labels: bool = False
     say: Callable[[str], None] = lambda _: None
 
 

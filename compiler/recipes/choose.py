@@ -24,7 +24,6 @@ from sdk.text import printable
 def read_request(
     recipe: str | RecipeFile,
     labels: str | os.PathLike[str] | Sequence[str] | Labels | None,
-    say: Callable[[str], None],
 ) -> tuple[str | RecipeFile, Labels | None]:
     """Reads and checks the user's recipe and labels, which takes no model."""
     recipe = read_recipe(recipe)
@@ -43,7 +42,7 @@ def choose_recipe(
     say: Callable[[str], None],
 ) -> tuple[Recipe | None, tuple[str, ...] | None]:
     """Returns the recipe (None for tensors only) and the labels. `probe` runs the source model."""
-    name, given = read_request(name, labels, say)
+    name, given = read_request(name, labels)
     unused_labels = given.names if given else None
     if name == "raw":
         say("Recipe raw: tensors only, through run().")

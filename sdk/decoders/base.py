@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdk.masks import SoftMask
+from sdk.metering import reserve
 from sdk.recipe import Preprocess
 
 Floats = NDArray[np.float32]
@@ -42,6 +43,7 @@ def dequantized(outputs: Outputs, scales: Mapping[str, Sequence[float]]) -> dict
     """Return the real numbers of the outputs that have a scale and a zero point."""
     real = dict(outputs)
     for name, (scale, zero_point) in scales.items():
+        reserve(8 * outputs[name].size)
         real[name] = (outputs[name].astype(np.float32) - np.float32(zero_point)) * np.float32(scale)
     return real
 

@@ -20,8 +20,11 @@ from serving.budget import Answer, Budget, Claim, Use
 _LEAST_BYTES = 256 << 10
 
 
-class Shortfall(Exception):
-    """The job needs ``size`` bytes in all, and cannot have them now."""
+class Shortfall(BaseException):
+    """The job needs ``size`` bytes in all, and cannot have them now.
+
+    Like a cancellation it is no Exception, which decoders would take for a fault of the input.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -106,7 +109,11 @@ class Workspace:
         self._claim.offer(None)
         try:
             with meter.borrowing(self._claim, self._resting, session), metered(meter):
-                yield
+                try:
+                    yield
+                except Shortfall:
+                    session.free_working_memory()
+                    raise
         finally:
             if self._claim.size:
                 self._claim.offer(self._evict)

@@ -175,7 +175,7 @@ class Scheduler:
                 job.meter.begin()
                 job.work.stage()
             job.meter.keep_only(job.work.staged_bytes)
-        except Exception as error:
+        except (Exception, Shortfall) as error:
             failure = _outcome(error)
         job.stage_seconds = time.monotonic() - start
         with self._changed:
@@ -201,7 +201,7 @@ class Scheduler:
                 try:
                     with metered(job.meter):
                         answers.append(job.work.finish(outputs.pop(0)))
-                except Exception as error:
+                except (Exception, Shortfall) as error:
                     answers.append(_outcome(error))
                 seconds.append(time.monotonic() - start)
             self._statistics.add_outputs(sum(job.work.rows for job in jobs), seconds)
@@ -223,7 +223,7 @@ class Scheduler:
         try:
             with metered(meter):
                 outputs = works[0].run(instance.within(in_turn), works)
-        except Exception as error:
+        except (Exception, Shortfall) as error:
             failure = _outcome(error) if len(batch) == 1 else None
         if failure is not None:
             self._answer(batch[0], failure)
@@ -279,6 +279,6 @@ class Scheduler:
             self._answer(job, refusal)
 
 
-def _outcome(error: Exception) -> ServerError | Shortfall:
+def _outcome(error: BaseException) -> ServerError | Shortfall:
     """A new error, without the traceback that holds the job's memory."""
     return Shortfall(error.size) if isinstance(error, Shortfall) else for_caller(error)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from sdk.decoding_memory import LINE_BYTES
 from sdk.executor import Executor, Tensors
 from sdk.images import GIVEN_BYTES
 from sdk.metering import reserve, scratch
@@ -91,6 +92,8 @@ class PictureWork(Work):
 
     def finish(self, outputs: Any) -> Any:
         reserve(_DECODING_COPIES * sum(tensor.nbytes for tensor in outputs.values()))
+        # Masks are enlarged with tables of positions along each side.
+        reserve(2 * LINE_BYTES * sum(self._picture.placement[:2]))
         return self._encode(self._predictor.decode(self._picture, outputs))
 
     def unstage(self) -> None:

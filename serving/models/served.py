@@ -38,6 +38,7 @@ class ServedModel:
         budget: Budget,
     ) -> None:
         self.name, self.version = key
+        self.budget = budget
         self.statistics, self._most_pixels = statistics, settings.max_megapixels * 10**6
         with ExitStack() as on_failure:
             with Package(path, settings.trusted_keys) as package:
@@ -94,7 +95,7 @@ class ServedModel:
         work = PictureWork(predictor, image, self._most_pixels, self._batches_pictures, encode)
         # An image may go over the budget for its own size, but not for a caller's input_size.
         assert self._usual is not None
-        work.may_exceed_budget = _px(predictor) <= _px(self._usual)
+        work.may_exceed_budget = predictor.input_pixels <= self._usual.input_pixels
         return work
 
     def close(self) -> None:
@@ -112,7 +113,3 @@ class ServedModel:
         except (DecoderError, InputError, PackageError) as error:
             logs.warning("tensors_only", model=self.name, version=self.version, reason=str(error))
             return None
-
-
-def _px(p: Predictor) -> int:
-    return p._preprocess.height * p._preprocess.width

@@ -68,13 +68,13 @@ def _picture_works(request: ModelInferRequest, model: ServedModel, limit: int) -
     pictures = tensors.read_strings(request, MOST_PICTURES)
     if not pictures:
         raise InputError(f"Input '{PICTURE_INPUT}' is empty. Give one picture the shape [1].")
-    encode = partial(
-        picture_outputs.outputs_of,
-        requested=requested,
-        is_one_of_many=len(pictures) > 1,
-        room=picture_outputs.ReplyRoom(limit),
-    )
-    return [model.picture_work(predictor, picture, encode) for picture in pictures]
+    is_several = len(pictures) > 1
+    room = picture_outputs.ReplyRoom(limit, model.budget.largest_reply if is_several else math.inf)
+    encode = partial(picture_outputs.outputs_of, requested=requested, is_one_of_many=is_several)
+    return [
+        model.picture_work(predictor, picture, partial(encode, take_room=partial(room.take, place)))
+        for place, picture in enumerate(pictures)
+    ]
 
 
 def _tensor_work(request: ModelInferRequest, model: ServedModel, limit: int) -> Work:

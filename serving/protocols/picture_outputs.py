@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from serving.protocols.classification import class_text
 from serving.protocols.tensors import RawTensor, raw_tensor, text_array
 
 Outputs = dict[str, RawTensor]
+TakeRoom = Callable[[str, int], None]
 
 NAMES = (
     *("boxes", "scores", "class_ids", "labels", "masks", "class_map"),
@@ -29,14 +30,19 @@ _SMALLER = "Name the outputs, with 'mask_runs' in its place"
 class ReplyRoom:
     """The room in one reply, which its pictures take before their masks are built."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit, self._used, self._lock = limit, 0, threading.Lock()
+    def __init__(self, message_bytes: int, memory_bytes: float) -> None:
+        self._limit, self._flag = min(
+            (message_bytes, "--max-message-mb"), (memory_bytes, "--max-memory-mb")
+        )
+        self._taken: dict[tuple[int, str], int] = {}
+        self._lock = threading.Lock()
 
-    def take(self, name: str, size: int) -> None:
+    def take(self, place: int, name: str, size: int) -> None:
+        """By its place in the request, since a picture that waits for memory is made again."""
         with self._lock:
-            self._used += size
-            if size and self._used > self._limit:
-                raise too_large(f"The output '{name}'", self._used, self._limit, _SMALLER)
+            self._taken[place, name] = size
+            if size and (used := sum(self._taken.values())) > self._limit:
+                raise too_large(f"The output '{name}'", used, self._limit, _SMALLER, self._flag)
 
 
 def check_requested(requested: Mapping[str, int | None]) -> None:
@@ -50,7 +56,7 @@ def check_requested(requested: Mapping[str, int | None]) -> None:
 
 
 def outputs_of(
-    result: Result, requested: Mapping[str, int | None], is_one_of_many: bool, room: ReplyRoom
+    result: Result, requested: Mapping[str, int | None], is_one_of_many: bool, take_room: TakeRoom
 ) -> Outputs:
     usual, further = _offered(result)
     names = list(requested) or usual + ["counts"] * is_one_of_many
@@ -58,7 +64,9 @@ def outputs_of(
         raise InputError(
             f"This model gives no {quoted(absent)}. For a picture it has {quoted(usual + further)}."
         )
-    return {name: raw_tensor(_output(result, name, requested.get(name), room)) for name in names}
+    return {
+        name: raw_tensor(_output(result, name, requested.get(name), take_room)) for name in names
+    }
 
 
 def concatenated(parts: Sequence[Outputs]) -> Outputs:
@@ -90,7 +98,9 @@ def _offered(result: Result) -> tuple[list[str], list[str]]:
     return usual, further
 
 
-def _output(result: Result, name: str, class_count: int | None, room: ReplyRoom) -> NDArray[Any]:
+def _output(
+    result: Result, name: str, class_count: int | None, take_room: TakeRoom
+) -> NDArray[Any]:
     width, height = result.image_size
     if class_count is not None:
         best = result[:class_count]
@@ -103,5 +113,5 @@ def _output(result: Result, name: str, class_count: int | None, room: ReplyRoom)
         return np.array([len(result)], np.int64)
     if name == "mask_runs" and (masks := lazy_masks(result)) is not None:
         return text_array([mask["counts"] for mask in encode_masks(masks)])
-    room.take(name, {"masks": len(result), "class_map": 4}.get(name, 0) * width * height)
+    take_room(name, {"masks": len(result), "class_map": 4}.get(name, 0) * width * height)
     return np.asarray(getattr(result, name))

@@ -105,6 +105,10 @@ class _Stream:
             and size + sum(pending.size for pending in self._unanswered) <= self._window_bytes
         )
 
+    def _backlog(self) -> int:
+        """What waits behind the first reply: the later ones, or else their requests."""
+        return sum(one.claim.size or one.size for one in list(self._unanswered)[1:])
+
     def _is_backed_up(self) -> bool:
         """Whether more replies would only pile up behind one that the caller has yet to read."""
         return self._call.is_writing and (
@@ -117,6 +121,7 @@ class _Stream:
                 self.arrived.clear()
                 await self.arrived.wait()
                 continue
+            self._unanswered[0].claim.backlog = self._backlog
             await self._call.write(await _outcome(self._unanswered[0]), self._unanswered[0].claim)
             self._unanswered.popleft().claim.close()
             self._answered.set()

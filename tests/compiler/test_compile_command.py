@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -135,7 +136,7 @@ def test_a_failure_keeps_the_old_package_and_leaves_nothing_else(
 
     Path("net.sight").write_bytes(b"the old package")
     monkeypatch.setattr(*place, fail)
-    assert_plain_error(command("compile", "net.onnx"), message, status)
+    assert_plain_error(command("compile", "net.onnx", "-o", "net.sight"), message, status)
     assert files() == ["net.onnx", "net.sight"]
     assert Path("net.sight").read_bytes() == b"the old package"
 
@@ -158,6 +159,16 @@ def test_only_a_package_is_ever_replaced(command):
     assert_plain_error(command("compile", "net.onnx", "-o", "other.onnx"), "is not a package")
     assert Path("other.onnx").read_bytes() == b"another model"
     assert [command("compile", "net.onnx", "-o", "net.bin").status for _ in range(2)] == [0, 0]
+
+
+def test_the_default_name_replaces_only_an_intact_package(command):
+    assert [command("compile", "net.onnx").status for _ in range(2)] == [0, 0]
+    with zipfile.ZipFile("net.sight", "a") as archive:
+        archive.writestr("notes.txt", "mine")
+    for content in (Path("net.sight").read_bytes(), b"mine"):
+        Path("net.sight").write_bytes(content)
+        assert_plain_error(command("compile", "net.onnx"), "name the package with -o")
+        assert Path("net.sight").read_bytes() == content
 
 
 def test_odd_paths_work_and_a_link_is_written_through(command):

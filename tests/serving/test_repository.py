@@ -2,7 +2,10 @@
 
 import os
 import shutil
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
+import grpc
 import numpy as np
 import psutil
 import pytest
@@ -11,6 +14,8 @@ from benchmarks.serving.process import wait_for
 from sdk import generate_keys, sign_package
 from serving import connect
 from serving.models.catalogue import scan
+from serving.wire.health_pb2 import HealthCheckRequest
+from serving.wire.health_pb2 import HealthCheckResponse as Health
 from tests.sdk import helpers as packages
 from tests.serving.helpers import Load, client_of, index_of, inputs, install, metric, refusal
 
@@ -120,6 +125,33 @@ def test_an_empty_folder_is_ready_and_one_with_only_broken_packages_is_not(serve
         (tmp_path / "model.sight").write_text("version https://git-lfs")
         wait_for(lambda: "Git LFS" in index_of(client).get(("model", "1"), "  ")[1])
         assert client.is_server_live() and not client.is_server_ready()
+
+
+def test_with_a_name_ready_means_that_this_model_serves(serve, package, tmp_path):
+    (tmp_path / "model.onnx").write_text("the wrong storage")
+    server = serve(tmp_path, "--name=yolox", "--allow-load", QUICKLY)
+
+    def probes():
+        check = channel.unary_unary("/grpc.health.v1.Health/Check", None, Health.FromString)
+        asked = (HealthCheckRequest(service=name).SerializeToString() for name in ("", "yolox"))
+        return {client.is_server_ready(), *(check(one).status == Health.SERVING for one in asked)}
+
+    with client_of(server) as client, grpc.insecure_channel(server.address) as channel:
+        assert client.is_server_live() and probes() == {False}
+        assert refusal(factor, client, "yolox")[0] == "UNAVAILABLE"
+        install(package("double"), tmp_path / "any.sight")
+        wait_for(lambda: probes() == {True})
+        assert factor(client, "yolox") == 2
+        client.unload_model("yolox")
+        assert probes() == {False}
+
+
+def test_the_metrics_port_has_no_other_page(server):
+    for path in ("/", "/v2/health/ready", "/metrics/ready", "/favicon.ico"):
+        with pytest.raises(HTTPError, match="404") as caught:
+            urlopen(f"http://127.0.0.1:{server.metrics_port}{path}")
+        caught.value.close()
+    assert metric(server, "sightpack_model_ready", model="double") == 1
 
 
 def test_loading_is_off_by_default(serve, package):

@@ -57,6 +57,7 @@ def test_tls(serve, package, pems):
     assert labels_through(server, ca=pems / "server.crt") == LABELS * 2
     for options in ({}, {"tls": True}, {"ca": pems / "stranger.crt"}):
         assert labels_through(server, **options) == "UNAVAILABLE"
+    assert [line["reason"] for line in server.events("tls_failed")][:1] == ["WRONG_VERSION_NUMBER"]
 
 
 def test_mutual_tls(serve, package, pems):

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import pytest
 
+from compiler import compile_model
 from compiler.errors import CompileError
 from compiler.frontends import archives, load_source
 from tests.support.graphs import Graph, run_onnxruntime
@@ -126,6 +127,17 @@ def test_a_folder_without_a_model_says_what_it_has_instead(tmp_path):
     (tmp_path / "net.pb").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(CompileError, match=r"'net\.pb' is a Git LFS pointer"):
         load_source(tmp_path)
+
+
+@pytest.mark.parametrize("content", ["café\nthé\n".encode("cp1252"), "猫\n犬\n".encode("gbk")])
+def test_labels_beside_the_model_in_a_legacy_code_page_stop_the_compile(tmp_path, graph, content):
+    onnx.save(graph.model(), tmp_path / "net.onnx")
+    (tmp_path / "labels.txt").write_bytes(content)
+    with pytest.raises(CompileError, match=r"file labels\.txt: .*save it as UTF-8"):
+        compile_model(tmp_path, tmp_path / "net.sight")
+    assert "labels" not in load_source(tmp_path).metadata
+    (tmp_path / "labels.txt").write_text("猫\n犬\n", "utf-16")
+    assert load_source(tmp_path).metadata["labels"] == "猫\n犬\n"
 
 
 def test_the_models_own_labels_win_and_two_label_files_are_not_guessed_between(tmp_path, graph):

@@ -18,14 +18,14 @@ def test_it_compiles_without_a_home(backend, architecture, machine, tmp_path, mo
     for name in ("HOME", "XDG_CACHE_HOME", "TMPDIR"):
         monkeypatch.setenv(name, str(tmp_path / "absent"))
     plugin._compiled.cache_clear()
-    code = plugin.plugin_object(backend, architecture, tmp_path).read_bytes()
+    code = plugin.plugin_object(backend, architecture)
     assert (code[:4], code[18]) == (b"\x7fELF", machine)
     assert not (tmp_path / "absent").exists()
 
 
-def test_an_unknown_host_is_refused(tmp_path):
+def test_an_unknown_host_is_refused():
     with pytest.raises(CompileError, match="riscv64"):
-        plugin.plugin_object("cuda", "riscv64", tmp_path)
+        plugin.plugin_object("cuda", "riscv64")
 
 
 def test_both_sides_list_the_same_fields_and_functions():

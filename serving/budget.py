@@ -41,6 +41,8 @@ class Claim:
 
     def __init__(self, budget: Budget, use: Use) -> None:
         self.budget, self.use, self.size = budget, use, 0
+        # Its place in line, which it keeps however often it has to wait.
+        self.since = time.monotonic()
         # Whether it may go over the budget when no other work runs, and whether it has.
         self.may_exceed = self.is_alone = False
         # While this is true it neither gets memory nor makes others wait.
@@ -223,8 +225,8 @@ class Budget:
     def _settle(self) -> list[Callable[[], None]]:
         calls: list[Callable[[], None]] = []
         self._work_waits = self._is_draining = False
-        first_waiting: dict[Use, int] = {}
-        for claim, wish in list(self._waiting.items()):
+        missing: list[int] = []
+        for claim, wish in sorted(self._waiting.items(), key=lambda item: item[0].since):
             if claim.is_held_back():
                 continue
             refusal = None
@@ -235,13 +237,13 @@ class Budget:
             elif claim.use is Use.WORK and not self._work_waits and self._is_stuck(claim, wish):
                 refusal = self._run_alone(claim, wish.size)
             else:
+                if claim.use is Use.MESSAGE or not self._work_waits:
+                    missing.append(self._missing(claim, wish.size))
                 self._work_waits |= claim.use is Use.WORK
-                missing = self._missing(claim, wish.size)
-                first_waiting[claim.use] = min(missing, first_waiting.get(claim.use, missing))
                 continue
             del self._waiting[claim]
             calls.append(partial(wish.answer, refusal))
-        return calls + self._evictions(first_waiting)
+        return calls + self._evictions(missing)
 
     def _can_never_have(self, claim: Claim, size: int) -> bool:
         if claim.use is Use.MESSAGE:
@@ -296,7 +298,7 @@ class Budget:
         now = time.monotonic()
         return [claim for claim in self._offers if claim.size and claim.evictable_at <= now]
 
-    def _evictions(self, missing: dict[Use, int]) -> list[Callable[[], None]]:
+    def _evictions(self, missing: list[int]) -> list[Callable[[], None]]:
         """Idle working memory goes first, as nobody loses by that; then the largest stalled one."""
         over = self.used - self._excess - self._usable
         if not missing and over <= 0:
@@ -307,7 +309,7 @@ class Budget:
         coming = sum(claim.evictable_bytes for claim in self._leaving)
         at_hand = coming + sum(claim.evictable_bytes for claim in offers)
         # A stalled caller is spared where only the end of some work can let the others go on.
-        wanted = [size for size in missing.values() if size <= at_hand or not self._work]
+        wanted = [size for size in missing if size <= at_hand or not self._work]
         short, calls = max([over, *wanted]) - coming, []
         for claim in offers:
             if short > 0:

@@ -9,7 +9,7 @@ import re
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +23,7 @@ from serving.budget import Budget, Claim, Use
 from serving.errors import STATUS_NUMBERS, ServerError
 
 # A reply is sent from the buffers that hold it, so that a large tensor is never copied.
-Pieces = Sequence[Union[bytes, memoryview]]
+Pieces = list[Union[bytes, memoryview]]
 
 _PREFIX_BYTES = 5
 _CHUNK_BYTES = 256 << 10
@@ -169,15 +169,19 @@ class Call:
         return await self._decompressed(data, claim, rules) if prefix[0] else data
 
     async def write(self, pieces: Pieces, claim: Claim, is_last: bool = False) -> None:
-        """Send a message, which ``claim`` covers. The last leaves with the status."""
+        """Send a message, which ``claim`` covers. The last leaves with the status.
+
+        This empties ``pieces``, so that no future or traceback keeps them after their claim.
+        """
         if not self._has_headers:
             self._link.http2.send_headers(self.stream, _HEADERS)
             self._has_headers = True
         size = sum(map(len, pieces))
-        pieces = [b"\0" + size.to_bytes(4, "big"), *pieces]
+        pieces.insert(0, b"\0" + size.to_bytes(4, "big"))
         if size < _CHUNK_BYTES:
-            pieces = [b"".join(pieces)]
+            pieces[:] = [b"".join(pieces)]
         unsent = deque(memoryview(piece) for piece in pieces if len(piece))
+        pieces.clear()
         self._send_some(unsent)
         if unsent:
             await self._send_rest(unsent, claim)
@@ -263,9 +267,11 @@ class Call:
     async def _receive(self, size: int, claim: Claim) -> bytes:
         if self._unread_bytes >= size:
             return b"".join(self._take(size))
-        # It grows in place, and its value is not a copy.
-        message = io.BytesIO()
-        with self._transfer(claim, "The request stopped arriving") as transfer:
+        # It grows in place, its value is not a copy, and closing frees it whoever refers to it.
+        with (
+            io.BytesIO() as message,
+            self._transfer(claim, "The request stopped arriving") as transfer,
+        ):
             while True:
                 for piece in self._take(size - message.tell()):
                     transfer.advance(message.write(piece))

@@ -66,6 +66,20 @@ def test_only_a_stalled_holder_gives_way_and_only_if_that_helps(budget):
     assert (large.outcome, evicted, moving.size) == ("granted", [slow], 500)
 
 
+def test_work_keeps_its_place_in_line_and_the_first_makes_room(budget):
+    evicted, answers = [], []
+    reply = stalled(budget, 800, evicted, since=math.inf)
+    earlier, later = budget.claim(Use.WORK), budget.claim(Use.WORK)
+    later.ask(1000, lambda _: answers.append(later))
+    earlier.ask(1000, lambda _: answers.append(earlier))
+    assert Waiter(budget, Use.WORK, 300).outcome == "waiting"
+    reply.evictable_at = 0
+    budget.reconsider()
+    assert evicted == [reply]
+    reply.close()
+    assert answers == [earlier]
+
+
 def test_idle_working_memory_goes_before_any_caller(budget):
     evicted = []
     stalled(budget, 700, evicted)

@@ -11,6 +11,8 @@ from sdk.addresses import without_secrets
 _UNSAFE_CATEGORIES = frozenset({"Cc", "Cs", "Zl", "Zp"})
 _DIRECTION_OVERRIDES = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 _LONGEST_NAME = 1000
+# A server quotes names from requests, and searching megabytes of them would hold it up.
+_LONGEST_ADDRESS = 16_000
 
 
 def printable(text: str) -> str:
@@ -30,8 +32,8 @@ def quoted(names: Iterable[object]) -> str:
 
 
 def _shortened(name: str) -> str:
-    # First, as a cut could take away the "@" that shows where a password ends.
-    name = without_secrets(name, is_name=True)
+    # The last cut could take away the "@" that shows where a password ends, so it comes after.
+    name = without_secrets(name[:_LONGEST_ADDRESS], is_name=True)
     return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..."
 
 

@@ -11,7 +11,10 @@ _LARGEST_REUSED = 8 << 20
 
 
 def limit_freed_memory(budget: int) -> None:
-    """Left alone, glibc keeps up to 64 MiB for each thread that has decoded a large image."""
+    """Left alone, glibc keeps up to 64 MiB for each thread that has decoded a large image.
+
+    Call it before any model is loaded, since a thread keeps the heap that it began with.
+    """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_MOST_ARENAS, 1)
         mallopt(_MMAP_THRESHOLD, min(budget // 128, _LARGEST_REUSED))

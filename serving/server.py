@@ -39,6 +39,7 @@ def serve(settings: Settings) -> None:
 async def _serve(settings: Settings) -> None:
     token, tls = read_token(settings), tls_context(settings)
     budget = Budget(settings.memory_bytes())
+    limit_freed_memory(budget.limit)
     drain, repository = Drain(settings.drain_seconds), Repository(settings, budget)
     dispatcher, calls = Dispatcher(repository, settings, budget), Calls(settings, token, drain)
     methods = {
@@ -56,7 +57,6 @@ async def _serve(settings: Settings) -> None:
     _check_loaded(repository, settings)
     # The default is a share of what the models have left.
     budget.limit = settings.memory_bytes()
-    limit_freed_memory(budget.limit)
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, _on_signal, drain, number)
     listener.open(partial(route, methods))

@@ -17,7 +17,7 @@ from serving.protocols import parameters, picture_outputs, tensors
 from serving.protocols.classification import best_classes
 from serving.protocols.descriptions import has_batch_axis
 from serving.protocols.parsing import as_field
-from serving.protocols.tensors import PICTURE_INPUT, RawTensor, raw_bytes, raw_tensor
+from serving.protocols.tensors import PICTURE_INPUT, InferRequest, RawTensor, raw_bytes, raw_tensor
 from serving.transport.call import Pieces
 from serving.wire.inference_pb2 import (
     ModelInferRequest,
@@ -29,9 +29,10 @@ MOST_PICTURES = 64
 
 
 def plan_inference(
-    request: ModelInferRequest, in_stream: bool, limit: int, model: ServedModel
+    inference: InferRequest, in_stream: bool, limit: int, model: ServedModel
 ) -> Plan:
     """``limit`` is that of a message, in bytes."""
+    request = inference.message
     serialized = partial(_serialized, model.name, model.version, request.id, in_stream)
     timeout = parameters.timeout_seconds(request)
     if len(request.inputs) > len(model.manifest.inputs) + 1:
@@ -40,9 +41,9 @@ def plan_inference(
             f"{len(model.manifest.inputs)}."
         )
     if any(map(_is_picture, request.inputs)):
-        works = _picture_works(request, model, limit)
+        works = _picture_works(inference, model, limit)
     else:
-        works = [_tensor_work(request, model, limit)]
+        works = [_tensor_work(inference, model, limit)]
     return Plan(
         works, lambda parts: serialized(picture_outputs.concatenated(parts)), timeout, raw_bytes
     )
@@ -59,13 +60,14 @@ def _is_picture(tensor: tensors.Input) -> bool:
     return tensor.name == PICTURE_INPUT and tensor.datatype == tensors.BYTES
 
 
-def _picture_works(request: ModelInferRequest, model: ServedModel, limit: int) -> list[Work]:
+def _picture_works(inference: InferRequest, model: ServedModel, limit: int) -> list[Work]:
+    request = inference.message
     if len(request.inputs) > 1:
         raise InputError(f"Send the picture in '{PICTURE_INPUT}' alone, or else only tensors.")
     predictor = model.predictor(parameters.picture_options(request, model.manifest.recipe))
     requested = parameters.requested_outputs(request, len(picture_outputs.NAMES))
     picture_outputs.check_requested(requested)
-    pictures = tensors.read_strings(request, MOST_PICTURES)
+    pictures = tensors.read_strings(inference, MOST_PICTURES)
     if not pictures:
         raise InputError(f"Input '{PICTURE_INPUT}' is empty. Give one picture the shape [1].")
     is_several = len(pictures) > 1
@@ -77,11 +79,11 @@ def _picture_works(request: ModelInferRequest, model: ServedModel, limit: int) -
     ]
 
 
-def _tensor_work(request: ModelInferRequest, model: ServedModel, limit: int) -> Work:
-    specs = model.inputs
+def _tensor_work(inference: InferRequest, model: ServedModel, limit: int) -> Work:
+    request, specs = inference.message, model.inputs
     parameters.refuse_picture_options(request)
-    tensors.check_inputs(request, specs, limit)
-    read = partial(tensors.read_inputs, request, specs)
+    tensors.check_inputs(inference, specs, limit)
+    read = partial(tensors.read_inputs, inference, specs)
     return TensorWork(read, specs, model.batches_tensors, _selection(request, model, limit))
 
 

@@ -16,8 +16,8 @@ from serving.models.repository import Repository
 from serving.protocols import descriptions
 from serving.protocols.calls import Calls, Methods, service
 from serving.protocols.infer import mark_final, places_needed, plan_inference
-from serving.protocols.parsing import parsed
 from serving.protocols.streams import Start, Taken, refusing
+from serving.protocols.tensors import InferRequest, parsed_inference
 from serving.settings import Settings
 from serving.transport.call import Call, Pieces
 from serving.wire import inference_pb2 as wire
@@ -48,15 +48,16 @@ class Inference:
         return service(NAME, handlers)
 
     def ModelInfer(self, data: bytes, claim: Claim) -> Start:
-        return partial(self._start, parsed(wire.ModelInferRequest, data, claim), in_stream=False)
+        return partial(self._start, parsed_inference(data, claim), in_stream=False)
 
     def ModelStreamInfer(self, data: bytes, claim: Claim, call: Call) -> Taken:
         try:
-            request = parsed(wire.ModelInferRequest, data, claim)
+            request = parsed_inference(data, claim)
         except (InputError, ServerError) as error:
             return Taken(refusing(error), partial(_stream_failure, call, ""))
         start = partial(self._start, request, in_stream=True)
-        return Taken(start, partial(_stream_failure, call, request.id), places_needed(request))
+        on_error = partial(_stream_failure, call, request.message.id)
+        return Taken(start, on_error, places_needed(request.message))
 
     def ServerLive(self, _: object) -> wire.ServerLiveResponse:
         return wire.ServerLiveResponse(live=True)
@@ -123,9 +124,10 @@ class Inference:
         return wire.RepositoryModelUnloadResponse()
 
     def _start(
-        self, request: wire.ModelInferRequest, arrival: Arrival, in_stream: bool
+        self, request: InferRequest, arrival: Arrival, in_stream: bool
     ) -> asyncio.Future[Pieces]:
-        address = Address(request.model_name, request.model_version, request.id)
+        message = request.message
+        address = Address(message.model_name, message.model_version, message.id)
         plan = partial(plan_inference, request, in_stream, self._settings.message_bytes)
         return self._dispatcher.start(address, arrival, plan)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
@@ -14,14 +15,15 @@ from serving.transport.call import Pieces
 
 Request = TypeVar("Request", bound=Message)
 
-_VARINT, _WITH_LENGTH = 0, 2
+_VARINT, _WITH_LENGTH, _GROUP = 0, 2, 3
 _FIXED_BYTES = {1: 8, 5: 4}
 # Whatever these hold, they are cheap to parse.
 _SMALL_BYTES = 4 << 10
+_BULK_BYTES = 64 << 10
 # Real requests have a few dozen fields. Past this many, the worst is assumed of the rest.
 _MOST_FIELDS = 2000
 # An empty message takes two bytes on the wire.
-_WORST_GROWTH, _FIELD_BYTES = 64, 128
+_WORST_GROWTH, _UNKNOWN_GROWTH, _FIELD_BYTES = 64, 3, 128
 # A byte of packed integers may be a number, in an array that doubles as it grows.
 _NARROW = FieldDescriptor.TYPE_INT32, FieldDescriptor.TYPE_UINT32, FieldDescriptor.TYPE_BOOL
 _WIDE = FieldDescriptor.TYPE_INT64, FieldDescriptor.TYPE_UINT64
@@ -34,7 +36,7 @@ def parsed(kind: type[Request], data: bytes | None, claim: Claim) -> Request:
         raise InputError("The call ended without a request.")
     if len(data) > _SMALL_BYTES:
         # What was claimed for the upload is enough, unless numbers or small fields make it up.
-        needed = len(data) + _Survey(data).parsed_bytes(kind.DESCRIPTOR, len(data))
+        needed = len(data) + _Survey(data).parsed_bytes(kind.DESCRIPTOR, 0, len(data))
         if needed > claim.size + (1 << 20) and not claim.try_resize(needed):
             raise ServerError(
                 "RESOURCE_EXHAUSTED",
@@ -48,7 +50,25 @@ def parsed(kind: type[Request], data: bytes | None, claim: Claim) -> Request:
         raise InputError(f"The message is not a valid {kind.__name__}.") from None
 
 
-def as_field(number: int, pieces: Pieces) -> list[bytes | memoryview]:
+def lifted(data: bytes, number: int) -> tuple[bytes, list[memoryview]]:
+    """Return a message without a field of bytes, and views of what that field held.
+
+    Parsing would copy the field, and reading it would copy it again. Where it is not the bulk of
+    the message it stays in, as a view would keep all the rest in memory.
+    """
+    view, kept, contents, done = memoryview(data), [], [], 0
+    if len(data) > _BULK_BYTES:
+        for field in _Survey(data).fields(0, len(data)):
+            if field.number == number and field.has_length:
+                kept.append(view[done : field.start])
+                contents.append(view[field.contents : field.end])
+                done = field.end
+    if not contents or len(data) - sum(map(len, contents)) > _BULK_BYTES:
+        return data, []
+    return b"".join([*kept, view[done:]]), contents
+
+
+def as_field(number: int, pieces: Pieces) -> Pieces:
     """Return bytes, or a message, as a field of another message."""
     return [_varint(number << 3 | _WITH_LENGTH) + _varint(sum(map(len, pieces))), *pieces]
 
@@ -58,40 +78,57 @@ def _varint(value: int) -> bytes:
     return bytes([*(128 | digit for digit in leading), last])
 
 
+class _Field(NamedTuple):
+    number: int
+    has_length: bool
+    # Offsets in the message.
+    start: int
+    contents: int
+    end: int
+
+
 class _Survey:
     """Walks over a message's fields without reading their contents."""
 
     def __init__(self, data: bytes) -> None:
-        self._data, self._at, self._fields = data, 0, 0
+        self._data, self._fields_left = data, _MOST_FIELDS
 
-    def parsed_bytes(self, descriptor: Any, end: int) -> int:
-        """Return the most that parsing up to ``end`` allocates."""
-        total = 0
-        while self._at < end and self._fields < _MOST_FIELDS:
-            self._fields += 1
-            total += _FIELD_BYTES
-            number, form = divmod(self._number(), 8)
-            if form == _VARINT:
-                self._number()
-            elif form in _FIXED_BYTES:
-                self._at += _FIXED_BYTES[form]
-            elif form != _WITH_LENGTH:
-                break
-            elif (size := self._number()) > end - self._at:
-                return total  # Parsing fails here.
-            elif (field := descriptor.fields_by_number.get(number % 2**29)) and field.message_type:
-                total += self.parsed_bytes(field.message_type, self._at + size)
+    def fields(self, start: int, end: int) -> Iterator[_Field]:
+        """Stops early at the limit of fields, and at what protobuf must judge."""
+        while start < end and self._fields_left:
+            self._fields_left -= 1
+            tag, contents = self._number(start)
+            if (form := tag & 7) == _WITH_LENGTH:
+                size, contents = self._number(contents)
+            elif form == _VARINT:
+                size = self._number(contents)[1] - contents
             else:
-                total += size * (_GROWTH.get(field.type, 1) if field else 3)
-                self._at += size
-        rest, self._at = max(end - self._at, 0), end
-        return total + _WORST_GROWTH * rest
+                size = _FIXED_BYTES.get(form, end)
+            if tag >> 32 or contents + size > end:
+                return
+            yield _Field(tag >> 3, form == _WITH_LENGTH, start, contents, contents + size)
+            start = contents + size
 
-    def _number(self) -> int:
-        value = 0
-        for place, byte in enumerate(self._data[self._at : self._at + 10]):
-            value |= (byte & 127) << 7 * place
-            self._at += 1
+    def parsed_bytes(self, descriptor: Any, start: int, end: int) -> int:
+        """Return the most that parsing this part allocates."""
+        total = 0
+        for field in self.fields(start, end):
+            known, start = descriptor.fields_by_number.get(field.number), field.end
+            if known and known.message_type and field.has_length:
+                total += self.parsed_bytes(known.message_type, field.contents, field.end)
+            else:
+                growth = _GROWTH.get(known.type, 1) if known else _UNKNOWN_GROWTH
+                total += growth * (field.end - field.contents)
+            total += _FIELD_BYTES
+        # Unless we gave up, or the rest begins with a group, parsing fails there.
+        is_parsed = not self._fields_left or (start < end and self._data[start] & 7 == _GROUP)
+        return total + _WORST_GROWTH * (end - start) * is_parsed
+
+    def _number(self, start: int) -> tuple[int, int]:
+        """Return a varint's value and its end."""
+        value = length = 0
+        for length, byte in enumerate(self._data[start : start + 10], 1):
+            value |= (byte & 127) << 7 * (length - 1)
             if byte < 128:
                 break
-        return value
+        return value, start + length

@@ -15,6 +15,8 @@ from sdk.memory import as_bytes
 from sdk.metering import reserve
 from sdk.tensors import resolve_name
 from sdk.text import quoted
+from serving.budget import Claim
+from serving.protocols.parsing import lifted, parsed
 from serving.transport.call import Pieces
 from serving.wire.inference_pb2 import ModelInferRequest
 
@@ -45,11 +47,26 @@ _MOST_AXES = 32
 _TEXT_BYTES = 128
 
 
-def check_inputs(request: ModelInferRequest, specs: Mapping[str, TensorSpec], limit: int) -> None:
+class InferRequest(NamedTuple):
+    """A request, and its ``raw_input_contents``, which stay in the bytes that were received."""
+
+    message: ModelInferRequest
+    raw: Sequence[bytes | memoryview]
+
+
+def parsed_inference(data: bytes, claim: Claim) -> InferRequest:
+    rest, raw = lifted(data, ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER)
+    message = parsed(ModelInferRequest, rest, claim)
+    return InferRequest(
+        message, [*raw, *message.raw_input_contents] if raw else message.raw_input_contents
+    )
+
+
+def check_inputs(request: InferRequest, specs: Mapping[str, TensorSpec], limit: int) -> None:
     """Check all that needs no look at the contents."""
     _check_form(request)
     seen = set()
-    for tensor in request.inputs:
+    for tensor in request.message.inputs:
         spec = specs[resolve_name(tensor.name, specs, "input")]
         if spec.name in seen:
             raise InputError(f"Input {quoted([spec.name])} is given twice.")
@@ -63,30 +80,28 @@ def check_inputs(request: ModelInferRequest, specs: Mapping[str, TensorSpec], li
         _check_shape(tensor, limit // np.dtype(spec.dtype).itemsize)
 
 
-def read_inputs(
-    request: ModelInferRequest, specs: Mapping[str, TensorSpec]
-) -> dict[str, NDArray[Any]]:
+def read_inputs(request: InferRequest, specs: Mapping[str, TensorSpec]) -> dict[str, NDArray[Any]]:
     """Return the arrays of a request that has passed ``check_inputs``."""
     arrays = {}
-    for place, tensor in enumerate(request.inputs):
+    for place, tensor in enumerate(request.message.inputs):
         dtype = np.dtype(specs[resolve_name(tensor.name, specs, "input")].dtype)
         reserve(math.prod(tensor.shape) * dtype.itemsize)
-        if request.raw_input_contents:
-            flat = _from_raw(tensor, request.raw_input_contents[place], dtype)
+        if request.raw:
+            flat = _from_raw(tensor, request.raw[place], dtype)
         else:
             flat = _from_typed(tensor, dtype)
         arrays[tensor.name] = flat.reshape(tuple(tensor.shape))
     return arrays
 
 
-def read_strings(request: ModelInferRequest, most: int) -> list[bytes | memoryview]:
+def read_strings(request: InferRequest, most: int) -> list[bytes | memoryview]:
     """Return the elements of a request's one input, which is BYTES."""
     _check_form(request)
-    (tensor,) = request.inputs
+    (tensor,) = request.message.inputs
     _check_shape(tensor, most)
-    if not request.raw_input_contents:
+    if not request.raw:
         return list(_typed_values(tensor))
-    data, at, elements = memoryview(request.raw_input_contents[0]), 0, []
+    data, at, elements = memoryview(request.raw[0]), 0, []
     for _ in range(math.prod(tensor.shape)):
         start, at = at + 4, at + 4 + int.from_bytes(data[at : at + 4], "little")
         elements.append(data[start:at])
@@ -124,16 +139,16 @@ def text_array(texts: Sequence[str]) -> NDArray[Any]:
     return np.array(texts, object)
 
 
-def _check_form(request: ModelInferRequest) -> None:
-    raw_count = len(request.raw_input_contents)
-    for tensor in request.inputs:
+def _check_form(request: InferRequest) -> None:
+    inputs, raw_count = request.message.inputs, len(request.raw)
+    for tensor in inputs:
         if "shared_memory_region" in tensor.parameters:
             raise InputError("Shared memory is not offered. Send the tensor in the request.")
         if raw_count and tensor.contents.ListFields():
             raise InputError("Send all inputs in raw_input_contents, or all in their contents.")
-    if raw_count not in (0, len(request.inputs)):
+    if raw_count not in (0, len(inputs)):
         raise InputError(
-            f"The request has {len(request.inputs)} inputs and {raw_count} raw_input_contents."
+            f"The request has {len(inputs)} inputs and {raw_count} raw_input_contents."
         )
 
 
@@ -149,7 +164,7 @@ def _check_shape(tensor: Input, most_elements: int) -> None:
         )
 
 
-def _from_raw(tensor: Input, data: bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _from_raw(tensor: Input, data: bytes | memoryview, dtype: np.dtype[Any]) -> NDArray[Any]:
     needed = math.prod(tensor.shape) * dtype.itemsize
     if len(data) != needed:
         raise InputError(f"Input {_described(tensor)} needs {needed} bytes, and has {len(data)}.")

@@ -138,8 +138,7 @@ class Call:
         self._deadline: asyncio.TimerHandle | None = None
         if timeout := _TIMEOUT.fullmatch(headers.get("grpc-timeout", "")):
             seconds = int(timeout[1]) * _TIMEOUT_UNITS[timeout[2]]
-            late = ServerError("DEADLINE_EXCEEDED", "The call's deadline has passed.")
-            self._deadline = self._loop.call_later(seconds, self.abort, late)
+            self._deadline = self._loop.call_later(seconds, self._expire)
 
     @property
     def seconds_left(self) -> float:
@@ -368,6 +367,9 @@ class Call:
         self._unread_bytes += size
         self._limits.unread_bytes += size
         self._claim.add(size)
+
+    def _expire(self) -> None:
+        self.abort(ServerError("DEADLINE_EXCEEDED", "The call's deadline has passed."))
 
     def _refuse_if_unread(self) -> None:
         if self._unread_bytes and self._limits.has_too_much_unread:

@@ -7,11 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 import pytest
+from google.protobuf.message import DecodeError
 
 from benchmarks.serving.raw_client import INFER, RawClient, framed, run_until
+from sdk import InputError
 from serving.budget import Budget, Use
 from serving.errors import STATUS_NUMBERS
 from serving.protocols.parsing import as_field, parsed
+from serving.protocols.tensors import parsed_inference
 from serving.wire.inference_pb2 import ModelInferRequest, ModelInferResponse
 from tests.serving.helpers import client_of, inputs, refusal, request_for
 
@@ -74,6 +77,34 @@ def test_seeded_damage_to_a_connections_bytes_ends_only_that_connection(server, 
             peer.sendall(data)
             assert peer.recv(1)
     assert client.infer("double", inputs(x=ONES)).as_numpy("y").tolist() == [[2] * 4]
+
+
+def test_raw_inputs_read_in_place_are_what_protobuf_reads_even_from_damaged_messages():
+    rng, outcomes = random.Random(0), set()
+    for _ in range(1500):
+        parts = [
+            ModelInferRequest(raw_input_contents=[bytes([n]) * rng.choice([0, 3, 70_000])])
+            if rng.random() < 0.6
+            else ModelInferRequest(id=str(n), inputs=[{"name": "x", "shape": [n]}])
+            for n in range(rng.randint(1, 5))
+        ]
+        pieces = [bytearray(part.SerializeToString()) for part in parts]
+        if rng.random() < 0.5:
+            piece = rng.choice(pieces)
+            piece[rng.randrange(min(len(piece), 4))] = rng.randrange(256)
+        data, claim = b"".join(pieces), Budget(1 << 30).claim(Use.MESSAGE)
+        try:
+            expected = ModelInferRequest.FromString(data)
+        except DecodeError:
+            with pytest.raises(InputError, match="not a valid"):
+                parsed_inference(data, claim)
+            outcomes.add("refused")
+            continue
+        message, raw = parsed_inference(data, claim)
+        assert list(map(bytes, raw)) == expected.raw_input_contents
+        assert (message.id, message.inputs) == (expected.id, expected.inputs)
+        outcomes.update(map(type, raw))
+    assert outcomes == {"refused", bytes, memoryview}
 
 
 def test_fields_that_we_frame_are_what_protobuf_writes():

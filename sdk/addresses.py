@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import sys
+from types import FrameType
 
 HIDDEN = "..."
 _IP = r"(?:[0-9]{1,3}(?:\.[0-9]{1,3}){3}|\[[0-9a-f:.]+\]|localhost)"
@@ -17,8 +19,12 @@ _SCHEME = re.compile(
     r"|(?:srt|tcp|udp|smb|ray|s3|gs):/|(?:http|rt[sm]p)s?;?//)",
     re.I,
 )
-# Without a scheme: "name:password@host", or an IP address with settings after it.
-_BARE = rf"(?<![^\s'\"(=])(?:[\w.%+@-]{{1,64}}:\S{{1,256}}@[\w\[]|{_IP}{_PORT}[/?]\S{{0,256}}=)"
+# Without a scheme: "name:password@host", or a host with a port and a path, or with settings.
+_DOTTED = rf"(?:{_IP}|[\w-]{{1,63}}(?:\.[\w-]{{1,63}}){{1,8}})"
+_BARE = (
+    r"(?:(?<![^\s'\"(=])(?://)?|(?<=camera:))(?!camera:)"
+    rf"(?:[\w.%+@-]{{1,64}}:\S{{1,256}}@[\w\[]|{_DOTTED}(?::[0-9]{{2,5}}[/?]\S|[/?]\S{{0,256}}=))"
+)
 _START = re.compile(rf"{_SCHEME.pattern}|{_BARE}", re.I)
 _NEXT_START = re.compile(rf"\s['\"(]?(?:{_SCHEME.pattern})|\n|$", re.I)
 _WORD = re.compile(r"\S*")
@@ -37,6 +43,7 @@ _HARMLESS_PATH = re.compile(
 _TAG_DIGITS = 6
 _HIDDEN_END = re.compile(rf"/?{re.escape(HIDDEN)}(?:#[0-9a-f]{{{_TAG_DIGITS}}})?")
 _PUNCTUATION = ".,:;)'\"`>"
+_OUR_PACKAGES = ("sdk", "compiler", "serving")
 _PROCESS_KEY = os.urandom(32)
 # Where pip installed Sightpack from. pip has taken any password out of it.
 _OWN_ORIGIN = re.compile(r"pip install 'sightpack\[[\w,-]+\] @ $")
@@ -45,15 +52,22 @@ _OWN_ORIGIN = re.compile(r"pip install 'sightpack\[[\w,-]+\] @ $")
 def is_address(name: str | os.PathLike[str]) -> bool:
     """Whether a name that was given as a path is a network address instead."""
     text = os.fsdecode(name)
-    return _START.match(text.lstrip()) is not None and not os.path.lexists(text)
+    found = _START.search(text)
+    is_at_start = found is not None and text[: found.start()].strip() in ("", "camera:")
+    return is_at_start and not os.path.lexists(text)
+
+
+def has_scheme(name: str | os.PathLike[str]) -> bool:
+    """Whether it cannot even be the name of a file that is yet to be made."""
+    return _SCHEME.match(os.fsdecode(name)) is not None and is_address(name)
 
 
 def shown_address(address: str) -> str:
     """Return the scheme, the host, the port and a well-known path. "..." stands for the rest."""
     if _PUBLIC.fullmatch(address):
         return address
-    found = _SCHEME.match(address)
-    scheme, rest = (found[0], address[found.end() :]) if found else ("", address)
+    scheme = _matched(_SCHEME, address) or "//" * address.startswith("//")
+    rest = address[len(scheme) :]
     if not rest or _HIDDEN_END.fullmatch(rest):
         return address
     authority = re.split("[/?#]", rest, maxsplit=1)[0]
@@ -97,7 +111,8 @@ def without_secrets(text: str, is_name: bool = False) -> str:
         start = found.start()
         end = max(_end_of_address(text, start), found.end())
         address = text[start:end]
-        shown = address if _OWN_ORIGIN.search(text, done, start) else shown_address(address)
+        is_public = _OWN_ORIGIN.search(text, done, start) or os.path.lexists(address)
+        shown = address if is_public else shown_address(address)
         if is_name and shown != address and not text[:start].strip():
             return shown_address(text[start:])
         pieces += [text[done:start], shown]
@@ -106,9 +121,12 @@ def without_secrets(text: str, is_name: bool = False) -> str:
 
 
 def forget_addresses(error: BaseException | None) -> None:
-    """Hide the addresses in another library's error and its causes, which a traceback prints."""
+    """Hide the addresses in another library's error and its causes, which a traceback prints.
+
+    An error that the application is handling around our call is its own, and stays as it is.
+    """
     seen = set()
-    while error is not None and id(error) not in seen:
+    while error is not None and id(error) not in seen and not _is_the_applications(error):
         seen.add(id(error))
         if isinstance(error, OSError):
             for field in ("filename", "filename2"):
@@ -119,6 +137,17 @@ def forget_addresses(error: BaseException | None) -> None:
                         setattr(error, field, shown)
         error.args = tuple(without_secrets(a) if isinstance(a, str) else a for a in error.args)
         error = error.__cause__ or error.__context__
+
+
+def _is_the_applications(error: BaseException) -> bool:
+    """Whether it was caught by a function that is still running, and is not one of ours."""
+    catcher = error.__traceback__ and error.__traceback__.tb_frame
+    if not catcher or catcher.f_globals.get("__name__", "").partition(".")[0] in _OUR_PACKAGES:
+        return False
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame is not catcher:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _end_of_address(text: str, start: int) -> int:

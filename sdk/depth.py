@@ -122,7 +122,11 @@ class UpperBits:
                 f"Cannot use {name} as {bits}-bit data: Pillow gives only the upper 8 of its "
                 f"{self.depth} bits. {self.way_out}"
             )
-        if bits is None and self.depth == FULL_DEPTH and 0 < largest <= 63 + self.is_rounded:
+        if (
+            bits is None
+            and self.depth == FULL_DEPTH
+            and 0 < largest <= (DARK >> 8) + self.is_rounded
+        ):
             raise UnknownDepthError(f"{_too_dark(name, DARK)} For fewer bits: {self.way_out}")
         return self.values
 
@@ -139,6 +143,18 @@ def array_pixels(view: NDArray[Any], bits: int | None) -> Pixels:
         )
     is_grey = view.strides[2] == 0
     return Samples(view[:, :, :1] if is_grey else view).pixels(bits, "the array")
+
+
+def refuse_lost_bits(image: Any, bits: int | None, name: str) -> None:
+    """Converting a deep PIL image keeps only the upper byte, where camera data is nearly black."""
+    if bits is not None and 8 < bits < FULL_DEPTH:
+        largest = max(high for _, high in image.getextrema())
+        if 0 < largest < 1 << bits - 8:
+            raise InputError(
+                f"Cannot use {name} as {bits}-bit data: it has 8 bits and no value above "
+                f"{largest}, as when Pillow has dropped a file's lower bits. Pass the file itself, "
+                "or leave out bits if the image really is that dark."
+            )
 
 
 def strips(values: NDArray[Any]) -> Iterator[slice]:

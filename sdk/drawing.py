@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 from sdk.caption_layout import CaptionLayout, Rectangle
 from sdk.lettering import font_for, lettering, require_font
 from sdk.masks import LazyMasks, Patch
-from sdk.text import printable
+from sdk.text import escaped
 
 if TYPE_CHECKING:
     from sdk.results import Result
@@ -133,7 +133,7 @@ class _Pen:
 
     def lettering(self, class_id: int, label: str, score: str) -> Image.Image:
         """The label and score, shortened until they fit the picture's width."""
-        label = printable(label)
+        label = escaped(label)
         if font_for(label, self._font) is None:
             label = f"class {class_id}"
         if len(label) > _MAX_LABEL_LETTERS:

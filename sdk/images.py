@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple, Union
 import numpy as np
 from numpy.typing import NDArray
 
-from sdk.depth import DeepImage, Samples, UpperBits, array_pixels
+from sdk.depth import DeepImage, Samples, UpperBits, array_pixels, refuse_lost_bits
 from sdk.errors import InputError
 from sdk.forking import in_forked_child
 from sdk.picture_files import FORMATS, decode, read_deep, reduced, upright_rgb
@@ -180,6 +180,8 @@ def _from_pil(image: Any, factor_for: Factor, bits: int | None) -> OpenedPicture
         if deep is None:
             rgb = upright_rgb(image, _PIL_IMAGE)
     if deep is None:
+        if image.format in (None, "PNG"):
+            refuse_lost_bits(rgb, bits, _PIL_IMAGE)
         return OpenedPicture(*reduced(rgb, factor_for), image)
     # One that is still not loaded may have its file closed before the result is drawn.
     origin = deep if getattr(image, "tile", None) else image

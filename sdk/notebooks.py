@@ -8,7 +8,7 @@ import io
 from typing import TYPE_CHECKING
 
 from sdk.errors import InputError
-from sdk.text import printable
+from sdk.text import escaped
 
 if TYPE_CHECKING:
     from sdk.results import Result
@@ -33,7 +33,7 @@ def result_html(result: Result, heading: str, limit: int) -> str:
 
 
 def _row(tag: str, cells: list[str]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{html.escape(printable(cell))}</{tag}>' for cell in cells)}</tr>"
+    return f"<tr>{''.join(f'<{tag}>{html.escape(escaped(cell))}</{tag}>' for cell in cells)}</tr>"
 
 
 def _drawing(result: Result) -> str:

@@ -20,7 +20,7 @@ from sdk.images import AnySource, ImageSource, as_image, load_picture
 from sdk.masks import Bools, BuildOnce, BuiltMasks, LazyMasks
 from sdk.run_lengths import encode_masks
 from sdk.selection import matching_rows, rows_at
-from sdk.text import printable
+from sdk.text import escaped
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -180,7 +180,7 @@ class Result:
     def describe(self, limit: int | None = None) -> str:
         """Return a heading and a line for each class or object, or for the first ``limit``."""
         lines = [self._heading()]
-        labels = [printable(label) for label in self.labels[:limit]]
+        labels = [escaped(label) for label in self.labels[:limit]]
         label_width = max(map(len, labels), default=0)
         for index, label in enumerate(labels):
             line = f"  {self.scores[index]:.3f}  {label}"

@@ -16,11 +16,12 @@ _LONGEST_ADDRESS = 16_000
 
 
 def printable(text: str) -> str:
-    """Return the text on one line, with control characters written as escapes.
+    """As ``escaped``, and of each network address in the text only the harmless parts remain."""
+    return escaped(without_secrets(text, is_name=True))
 
-    Of each network address in it, only the harmless parts remain.
-    """
-    text = without_secrets(text, is_name=True)
+
+def escaped(text: str) -> str:
+    """Return the text on one line, with control characters written as escapes. For labels."""
     if text.isprintable():
         return text
     return "".join(ascii(letter)[1:-1] if _is_unsafe(letter) else letter for letter in text)

@@ -68,12 +68,15 @@ def _refuse_lookalikes(names: Sequence[str], data: bytes) -> None:
     """
     foreign = [name for name in names if not name.isascii()]
     text = "".join(foreign)
-    if 2 * len(foreign) < len(names) or re.search("[A-Za-z]", text):
-        return
     letters = {letter for letter in text if not letter.isascii()}
+    # Up to this point, Unicode has the common signs and the letters of European languages.
+    rare = {letter for letter in letters if letter > "\u017f"}
+    if not rare or 2 * len(foreign) < len(names) or re.search("[A-Za-z0-9]", text):
+        return
     # The first word of a letter's name is its script.
-    scripts = {unicodedata.name(letter, "").partition(" ")[0] for letter in letters}
-    is_one_alphabet = len(scripts) == 1 and scripts != {"LATIN"} and "".join(letters).isalpha()
+    written = rare.union(filter(str.isalpha, letters))
+    scripts = {unicodedata.name(letter, "").partition(" ")[0] for letter in written}
+    is_one_alphabet = len(scripts) == 1 and scripts != {"LATIN"} and "".join(rare).isalnum()
     # Such a code page has two bytes for each character, both from 0xA1.
     are_pairs = all(re.fullmatch(rb"[\xa1-\xfe]{2}", letter.encode()) for letter in letters)
     if are_pairs and not is_one_alphabet and foreign[0].encode() in data:

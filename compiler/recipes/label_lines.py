@@ -16,7 +16,7 @@ from sdk.categories import is_coco_name
 from sdk.text import quoted
 
 _NUMBER = r'"?(?P<number>[0-9]{1,9})(?:\.0+)?"?'
-_MARK = r" *[:,;=|\t]\s*| +- +"
+_MARK = r" *[-=]>\s*| *[:,;=|\t]\s*| +- +"
 _NUMBER_FIRST = re.compile(rf"{_NUMBER}(?P<gap>{_MARK}|[.)]\s+|\s+)(?P<name>\S.*)")
 # This one is matched from the end of the line, which keeps the search linear.
 _NUMBER_LAST = re.compile(
@@ -32,8 +32,16 @@ _LONGEST_EXAMPLE = 40
 class _Numbered(NamedTuple):
     number: int
     name: str
-    # Whether only spaces part the two, as they part the words of a name.
-    is_bare: bool
+    gap: str
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether only spaces part the two, as they part the words of a name."""
+        return not self.gap.strip(" ")
+
+    @property
+    def is_column(self) -> bool:
+        return self.gap.strip(" ") in tuple(DELIMITERS)
 
 
 def labels_from_lines(text: str, is_spreadsheet: bool) -> list[str]:
@@ -58,14 +66,14 @@ def labels_from_lines(text: str, is_spreadsheet: bool) -> list[str]:
 
 def _first(line: str) -> _Numbered | None:
     found = _NUMBER_FIRST.fullmatch(line)
-    return found and _Numbered(int(found["number"]), found["name"], not found["gap"].strip(" "))
+    return found and _Numbered(int(found["number"]), found["name"], found["gap"])
 
 
 def _last(line: str) -> _Numbered | None:
     found = _NUMBER_LAST.fullmatch(line[::-1])
     if found is None or found["name"].isdecimal():
         return None
-    return _Numbered(int(found["number"][::-1]), found["name"][::-1], not found["gap"].strip(" "))
+    return _Numbered(int(found["number"][::-1]), found["name"][::-1], found["gap"])
 
 
 def _is_only_class(line: str) -> bool:
@@ -74,7 +82,10 @@ def _is_only_class(line: str) -> bool:
 
 
 def _without_numbers(lines: list[str]) -> list[str]:
-    for split in (_first, _last):
+    # In "2 way street,1" the column is the class's number.
+    ends = [entry.number if (entry := _last(line)) and entry.is_column else -1 for line in lines]
+    starts_bare = all((entry := _first(line)) and entry.is_bare for line in lines)
+    for split in (_last,) if starts_bare and is_numbering(ends) else (_first, _last):
         found = [split(line) for line in lines]
         entries = [entry for entry in found if entry is not None]
         if entries and len(entries) == len(lines):
@@ -112,25 +123,36 @@ def _numbered(lines: list[str], entries: list[_Numbered], is_first: bool) -> lis
     if is_bare or runs_on:
         if _repeat(entries) or min(numbers) > 1 or not (is_first or is_numbering(numbers)):
             return None
-        is_counted = numbers == list(range(1, len(numbers) + 1)) and (
-            len(numbers) >= _LONG_COUNT or all(map(is_coco_name, names))
-        )
-        is_evident = is_first and (0 in numbers or is_counted)
-        if not is_evident and not (len(numbers) >= _LONG_COUNT and is_numbering(numbers)):
+        if not _are_evidently_ids(numbers, names, is_first):
             line, name = _example(lines[0]), _example(names[0])
             raise TwoReadingsError(
                 f"{quoted([line])} may be a name, or class {numbers[0]} called {quoted([name])}",
                 f"If the numbers are part of the names, {_AS_JSON.format(line)}; if not, write "
                 f"each line as in {quoted([f'{numbers[0]}: {name}'])}",
             )
-    elif not is_first and len(set(names)) == 1 < len(names):
-        return None
+    elif not is_first:
+        # As in "Boeing - 737".
+        is_in_name = min(numbers) > 1 and not entries[0].is_column
+        if is_in_name or len(set(names)) == 1 < len(names):
+            return None
     return in_index_order(numbers, names)
 
 
+def _are_evidently_ids(numbers: list[int], names: list[str], is_first: bool) -> bool:
+    """For numbers that only a space parts from their names."""
+    is_sorted, is_long = numbers == sorted(numbers), len(numbers) >= _LONG_COUNT
+    if not is_first:
+        return is_sorted and is_long and 0 in numbers
+    if all(map(is_coco_name, names)):
+        return True
+    if 0 in numbers:
+        return is_sorted or is_long or not any(" " in name for name in names)
+    return is_sorted and is_long and is_numbering(numbers)
+
+
 def _refuse_columns(names: list[str]) -> None:
-    """A comma before a space is punctuation, as in "tench, Tinca tinca"."""
-    text = "\n".join(name.replace(", ", " ") for name in names)
+    """A comma before a space or in a number is punctuation: "tench, Tinca tinca", "0,5 l"."""
+    text = "\n".join(re.sub(r", |(?<=[0-9]),(?=[0-9])", " ", name) for name in names)
     for delimiter in DELIMITERS:
         widths = {sum(map(bool, row)) for row in rows_of(text, delimiter)}
         if len(names) > 1 and min(widths, default=0) > 1:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from sdk.addresses import is_address
+from sdk.addresses import has_scheme
 from sdk.cli.marks import is_drawing, mark_video, marked_image
 from sdk.errors import InputError
 from sdk.full_disk import write_failure
@@ -58,7 +58,7 @@ class Gallery:
     def __init__(
         self, folder: Path, inputs: Sequence[Input], every: int, say: Callable[[str], object]
     ) -> None:
-        if is_address(folder):
+        if has_scheme(folder):
             raise InputError(f"--draw takes a folder, and {printable(str(folder))} is an address.")
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from enum import Enum, auto
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from sdk.cli.common import say
 from sdk.cli.record_file import RecordFile
@@ -45,10 +46,10 @@ def record_text(result: Result, form: str, masks: bool) -> str:
 
 
 class Records:
-    """Goes to standard output. ``form`` is "text", "json" (one array) or "jsonl" (one a line)."""
+    """Goes to a stream. ``form`` is "text", "json" (one array) or "jsonl" (one a line)."""
 
-    def __init__(self, form: str) -> None:
-        self._form, self._stream = form, sys.stdout
+    def __init__(self, form: str, stream: TextIO) -> None:
+        self._form, self._stream = form, stream
         self._count = self._results = 0
 
     def add(self, text: str, **extra: str) -> None:
@@ -81,7 +82,7 @@ class _FileRecords(Records):
     """Only a run that is complete and has a result replaces what an earlier one wrote."""
 
     def __init__(self, form: str, path: Path) -> None:
-        super().__init__(form)
+        super().__init__(form, sys.stdout)
         self._name = printable(str(path))
         with self._reporting_failure():
             self._file = RecordFile(path, "]\n" if form == "json" else "")
@@ -129,10 +130,19 @@ class _FileRecords(Records):
 def open_records(form: str, path: Path | None) -> Iterator[Records]:
     """Write to standard output, or to a file that takes the place of ``path`` at ``end``."""
     if path is None:
-        yield Records(form)
-        return
-    with closing(_FileRecords(form, path)) as records:
-        yield records
+        yield Records(form, sys.stdout)
+    elif _is_stream(path):
+        with path.open("a", encoding="ascii") as stream:
+            yield Records(form, stream)
+    else:
+        with closing(_FileRecords(form, path)) as records:
+            yield records
+
+
+def _is_stream(path: Path) -> bool:
+    """A descriptor may stand for a log that the shell appends to, which must not be replaced."""
+    is_descriptor = re.fullmatch(r"/dev/std(out|err)|/(dev|proc/self)/fd/[0-9]+", str(path))
+    return bool(is_descriptor) or path.is_fifo() or path.is_char_device()
 
 
 def shares_the_terminal(path: Path | None) -> bool:

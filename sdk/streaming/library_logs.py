@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
+from sdk.cgroups import read_system_file
 from sdk.forking import in_forked_child
 
-_FFMPEG_QUIET, _OPENCV_SILENT = "-8", 0
+_FFMPEG_QUIET, _OPENCV_SILENT = -8, 0
 
 
 class _Openings:
@@ -28,11 +32,19 @@ _openings = _Openings()
 in_forked_child(_openings.reset)
 
 
+def _silence_ffmpeg() -> None:
+    # Some releases of OpenCV apply this at every opening, and others only at the first.
+    os.environ["OPENCV_FFMPEG_LOGLEVEL"] = str(_FFMPEG_QUIET)
+    mapped = read_system_file(Path("/proc/self/maps"))
+    for library in set(re.findall(r"(?m)/.*/libavutil[^/\n]*$", mapped)):
+        with suppress(OSError):  # Its file may have been removed since.
+            ctypes.CDLL(library).av_log_set_level(_FFMPEG_QUIET)
+
+
 @contextmanager
 def silenced(cv2: Any) -> Iterator[None]:
     """OpenCV is silent within the block. FFmpeg stays so, since it also prints while it reads."""
-    # OpenCV applies this whenever it opens a video.
-    os.environ["OPENCV_FFMPEG_LOGLEVEL"] = _FFMPEG_QUIET
+    _silence_ffmpeg()
     # Older releases have these functions at the top level.
     logs = getattr(cv2.utils, "logging", cv2)
     with _openings.lock:

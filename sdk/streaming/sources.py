@@ -74,7 +74,7 @@ def find_inputs(source: str | os.PathLike[str] | int, skip: Path | None = None) 
     name = os.fsdecode(source)
     if (isinstance(source, str) or name.startswith("/dev/")) and (address := camera_address(name)):
         yield Camera(address)
-    elif is_address(name) or ("://" in name and not os.path.lexists(name)):
+    elif (is_address(name) or "://" in name) and not _names_files(name):
         yield _not_fetched(name)
     elif os.path.isdir(name):  # noqa: PTH112 (Path.is_dir can raise)
         yield from _in_folder(name, skip) or [_without_pictures(name)]
@@ -82,6 +82,10 @@ def find_inputs(source: str | os.PathLike[str] | int, skip: Path | None = None) 
         yield from _matching(name, skip)
     else:
         yield _file(name)
+
+
+def _names_files(name: str) -> bool:
+    return os.path.lexists(name) or any(glob.iglob(name, recursive=True))  # noqa: PTH207
 
 
 def _file(path: str) -> Input:
@@ -95,7 +99,7 @@ def _in_folder(folder: str, skip: Path | None) -> list[Input]:
 
 
 def _not_fetched(address: str) -> SourceError:
-    name = source_name(address)
+    name = source_name(address.removeprefix("camera:"))
     return SourceError(
         f"Cannot open {printable(name)}. Download it first: addresses are not fetched. "
         "For a camera, write camera:http://... or rtsp://...",

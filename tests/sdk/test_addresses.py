@@ -2,9 +2,12 @@ import random
 import traceback
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from sdk.addresses import forget_addresses, is_address, shown_address, source_name
+from sdk import Result, SightpackError, load_model
+from sdk.addresses import is_address, shown_address, source_name
+from sdk.streaming.sources import find_inputs
 from sdk.text import printable, quoted
 
 
@@ -29,6 +32,9 @@ from sdk.text import printable, quoted
         ("me:secret@server:8001", "server:8001"),
         ("10.0.0.5/user=admin&password=secret", "10.0.0.5/..."),
         ("me@example.com:secret@server", "server"),
+        ("//me:secret@10.0.0.5:80/x", "//10.0.0.5:80/..."),
+        ("10.0.0.5:554/secret/live", "10.0.0.5:554/..."),
+        ("cam.example:554/user=admin_password=secret", "cam.example:554/..."),
         ("rtsp//me:secret@cam", "rtsp//cam"),
         ("hf://token@owner/name", "hf://owner/..."),
     ],
@@ -59,6 +65,16 @@ def test_a_file_that_looks_like_an_address_keeps_its_name(tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     Path(name := "12:30@gate.jpg").touch()
     assert (is_address(name), printable(name)) == (False, name)
+    assert str(SightpackError(f"Cannot decode {name}: empty.")) == f"Cannot decode {name}: empty."
+    assert list(find_inputs("12:30@g*.jpg")) == [name]
+
+
+@pytest.mark.parametrize(
+    "name", ["camera:http://10.0.0.5/password=secret", "camera:10.0.0.5:80/a&password=secret"]
+)
+def test_a_camera_given_as_a_path_keeps_its_secret(name):
+    (error,) = find_inputs(Path(name))
+    assert "10.0.0.5" in error.source and "secret" not in f"{error} {error.source}"
 
 
 def test_no_piece_of_a_password_survives():
@@ -89,14 +105,20 @@ def test_cameras_that_look_alike_get_names_of_their_own():
     assert source_name("rtsp://me:old@cam/a") == source_name("rtsp://me:new@cam/a")
 
 
-def test_the_causes_of_an_error_forget_their_addresses():
-    address = "http://me:se cret@cam/a.jpg"
-    with pytest.raises(ValueError, match="Cannot") as caught:
-        try:
-            Path(address).read_bytes()
-        except OSError as error:
-            raise ValueError(f"Cannot open {address!r}") from error
-    forget_addresses(caught.value)
+def test_labels_are_not_addresses():
+    labels = ["http://www.wikidata.org/entity/Q146", "price:2@5"]
+    result = Result(np.arange(2), labels, np.ones(2, np.float32), None, (1, 1))
+    assert all(label in result.describe() for label in labels)
+
+
+def test_an_error_that_the_application_is_handling_stays_as_it_is():
+    address = "http://example.org/my/key"
+    try:
+        raise KeyError(address)
+    except KeyError as own:
+        with pytest.raises(SightpackError) as caught:
+            load_model("http://me:se cret@cam/a.sight")
+        assert own.args == (address,)
     trace = "".join(traceback.format_exception(caught.type, caught.value, caught.tb))
     assert "No such file or directory: 'http:/cam/...'" in trace
-    assert "cret" not in trace
+    assert "cret@cam/a" not in trace.replace('load_model("http://me:se cret@cam/a.sight")', "")

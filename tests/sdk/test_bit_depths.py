@@ -194,6 +194,9 @@ def test_a_colour_pil_image_serves_again_until_its_owner_loads_it(write, tmp_pat
         for bits in (None, 12):
             with pytest.raises(InputError, match="before it is loaded"):
                 load_pixels(image, bits)
+        with pytest.raises(InputError, match=r"no value above 15.*Pass the file itself"):
+            load_pixels(image.convert("RGB"), 12)
+    same(load_pixels(Image.fromarray(PIXELS), 12), PIXELS)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -56,7 +56,22 @@ def test_legacy_bytes_that_happen_to_be_utf_8_are_refused(read):
     assert read(codecs.BOM_UTF8 + data).labels == tuple(data.decode().split())
 
 
-@pytest.mark.parametrize("names", ["да он дом", "λ θ μ", "a ä b", "été año né", "猫 鸭 鹿"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        "да он дом",
+        "λ θ μ",
+        "a ä b",
+        "été año né",
+        "猫 鸭 鹿",
+        "0° 90° 180°",
+        "£5 £10 ¥50",
+        "¼ ½ ¾",
+        "ä ö ü",
+        "\u0661 \u0662 \u0663",
+        "μ ° ±",
+    ],
+)
 def test_short_names_in_utf_8_are_not_taken_for_legacy_bytes(read, names):
     assert read(names.replace(" ", "\n")).labels == tuple(names.split())
 
@@ -117,6 +132,7 @@ def test_the_usual_layouts_give_the_same_names(read, content):
         '"1","fox"\n"0","owl"',
         "fox,1.0\nowl,0.0",
         "1 fox\n0 owl",
+        "1 -> fox\n0 -> owl",
         '[["fox", 1], ["owl", 0]]',
         '[[1, "fox"], [0, "owl"]]',
         '[{"name": "fox", "index": 1}, {"name": "owl", "index": 0}]',
@@ -131,6 +147,9 @@ def test_numbers_order_the_names_on_whichever_side_they_stand(content):
     "content",
     [
         "2 door car\n1 seat car\n3 wheel car",
+        "2 way street\n0 tolerance zone\n1 lane road",
+        "\n".join(f"{7 * n % 11} {name}" for n, name in enumerate("abcdefghij", 1)),
+        "\n".join(f"{name} {7 * n % 11}" for n, name in enumerate("abcdefghij", 1)),
         "1 bedroom\n2 storey\n3 phase",
         "Formula 1\nPlayStation 2\nMazda 3",
         "1:1\n2:3\n3:4",
@@ -148,6 +167,10 @@ def test_a_file_with_two_readings_stops_the_compile(read, content):
         read(content)
     with pytest.raises(CompileError, match=r"two readings.*--labels"):
         choose(THREE_CLASSES, metadata={"labels": content})
+
+
+def test_a_column_of_numbers_outweighs_numbers_that_begin_the_names():
+    assert parse_labels("2 way street,1\n1 lane road,0") == ("1 lane road", "2 way street")
 
 
 def test_both_ways_out_of_two_readings_work():
@@ -203,6 +226,8 @@ def test_a_yaml_file_may_be_a_bare_list(read):
         ("0-9", "10-19", "20-29"),
         ("grade 2", "grade 1", "grade 3"),
         ("Boeing 747", "Airbus 320", "Cessna 172"),
+        ("Boeing - 737", "Airbus - 320", "Cessna - 172"),
+        ("Cola 0,5l", "Fanta 1,5l", "Water 0,3l"),
         ("16:9", "4:3", "21:9"),
         ("square 1:1", "photo 4:3", "wide 16:9"),
         ("tench, Tinca tinca", "goldfish, Carassius auratus", "hen, chicken"),

@@ -226,3 +226,17 @@ def test_bits_reach_the_model(run, command, detector_package):
     assert np.median(Image.open("out/deep.png")) == 255
     bench = "bench", detector_package, "--runs", 1, "--image", "deep.png"
     assert [command(*bench).status, command(*bench, "--bits", 12).status] == [1, 0]
+
+
+def test_a_descriptor_is_appended_to_and_never_replaced(run):
+    with Path("log.jsonl").open("a") as log:
+        print(EARLIER, end="", file=log, flush=True)
+        assert run("photos/a.jpg", "-o", f"/dev/fd/{log.fileno()}").status == 0
+    earlier, added = records_in("log.jsonl")
+    assert (earlier, added["input"]) == ({"earlier": True}, "photos/a.jpg")
+    assert run("photos/a.jpg", "-o", "/dev/null").status == 0
+
+
+def test_a_new_folder_may_look_like_a_login(run):
+    assert run("photos/a.jpg", "--draw", "run_12:30@home").status == 0
+    assert is_drawing(Path("run_12:30@home/a.jpg"))

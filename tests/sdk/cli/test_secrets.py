@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests import ROOT
-from tests.sdk.streaming.videos import network_camera
+from tests.sdk.streaming.videos import moving_square, network_camera
 
 ADDRESS = "HTTP://me:my secret@127.0.0.1/secret.onnx?key=secret"
 
@@ -63,9 +63,12 @@ def test_cameras_that_look_alike_keep_their_own_drawings(command, detector_packa
     assert len(list(tmp_path.iterdir())) == 2
 
 
-def test_opencv_and_ffmpeg_print_nothing_from_the_sdk(detector_package):
+@pytest.mark.parametrize("earlier_video", [False, True])
+def test_opencv_and_ffmpeg_print_nothing_from_the_sdk(detector_package, tmp_path, earlier_video):
+    moving_square(clip := tmp_path / "clip.mp4", 2)
     script = (
-        "import sys, sdk\n"
+        "import sys, sdk, cv2\n"
+        f"if {earlier_video}: cv2.VideoCapture({str(clip)!r}).read()\n"
         "for _ in sdk.load_model(sys.argv[1]).stream(sys.argv[2:], on_error=print): break"
     )
     talkative = {"OPENCV_FFMPEG_LOGLEVEL": "56", "OPENCV_VIDEOIO_DEBUG": "1"}
@@ -87,5 +90,6 @@ def test_opencv_and_ffmpeg_print_nothing_from_the_sdk(detector_package):
             text=True,
             check=True,
         )
-    assert done.stdout.startswith("Cannot open the camera rtsp://127.0.0.1:")
+    before, _, after = done.stdout.partition("Cannot open the camera ")
+    assert after.startswith("rtsp://127.0.0.1:") and bool(before) == earlier_video
     assert "secret" not in done.stdout + done.stderr

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from sdk.geometry import Placement
 from sdk.masks import (
-    STRIP_BYTES,
     STRIP_PIXELS,
     Floats,
     LazyMasks,
@@ -21,6 +20,7 @@ from sdk.masks import (
     SoftMask,
     mixed,
     samples_along,
+    strip_bytes,
     strips,
     trimmed,
 )
@@ -51,7 +51,7 @@ def class_map(segmentation: Segmentation, placement: Placement) -> ClassMap:
     if values.ndim == 3:
         values = np.ascontiguousarray(values, np.float32)
     fill = _fill_by_scores if values.ndim == 3 else _fill_by_ids
-    with scratch(STRIP_BYTES):
+    with scratch(strip_bytes(rows, columns)):
         for place, strip in strips(rows, seen.shape[1]):
             fill(seen[place], values[..., strip.cells, :], strip, columns)
     return classes

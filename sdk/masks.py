@@ -20,7 +20,6 @@ Rectangle = Sequence[float]
 
 # Maps are enlarged a strip at a time, so that a large image takes no floats for each pixel.
 STRIP_PIXELS = 1 << 18
-STRIP_BYTES = 32 * STRIP_PIXELS
 
 
 class SoftMask(NamedTuple):
@@ -121,7 +120,7 @@ class SoftMasks(LazyMasks):
                 # Not matmul, whose BLAS threads would spin on the model's cores.
                 values = np.einsum("yxc,c->yx", values, mask.coefficients)
             pixels = np.empty((len(rows.weights), len(columns.weights)), bool)
-            with scratch(pixels.size + STRIP_BYTES):
+            with scratch(pixels.size + strip_bytes(rows, columns)):
                 for place, strip in strips(rows, len(columns.weights)):
                     own = mixed(mixed(values[strip.cells].T, columns).T, strip)
                     np.greater(own, mask.threshold, out=pixels[place])
@@ -197,6 +196,12 @@ def strips(rows: Samples, width: int) -> Iterator[tuple[slice, Samples]]:
             place,
             Samples(place, cells, before - before[0], after - before[0], rows.weights[place]),
         )
+
+
+def strip_bytes(rows: Samples, columns: Samples) -> int:
+    """Return the most that enlarging one strip takes."""
+    height = len(rows.weights) + int(rows.after[-1])
+    return 32 * min(height * len(columns.weights), STRIP_PIXELS)
 
 
 def mixed(values: Floats, samples: Samples) -> Floats:

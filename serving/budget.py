@@ -1,7 +1,7 @@
 """The server's memory budget: who may allocate now, who waits, and who must give way.
 
 Memory is claimed before it is allocated. A claim that waits holds nothing that another waiting
-claim needs, and messages leave part of the budget to the work on them, so nothing deadlocks.
+claim needs, and requests leave part of the budget to the work on them, so nothing deadlocks.
 """
 
 from __future__ import annotations
@@ -18,9 +18,11 @@ from serving.errors import ServerError
 
 # Shares of the budget. The rest of it is left to the allocator, which keeps some freed memory.
 _USABLE = 15 / 16
-# Messages take at most this, and each leaves its own size free, up to _SMALL, for smaller ones.
-_MESSAGES, _SMALL = 5 / 8, 1 / 16
-_LARGEST_MESSAGE = 7 / 8
+# Only claims of up to this size may take the last such part, so that ordinary calls go on.
+_SMALL = 1 / 16
+# Requests take at most this together, each leaving its own size free, up to _SMALL, for others.
+_REQUESTS = 5 / 8
+_LARGEST_REQUEST = 3 / 4
 # Larger work is served in order of arrival. Smaller work may overtake it.
 _LARGE_WORK = 1 / 8
 # Work waits this long for messages that are on their way, before it counts them as staying.
@@ -31,7 +33,8 @@ Answer = Callable[["ServerError | None"], None]
 
 
 class Use(enum.Enum):
-    MESSAGE = "requests and replies"
+    REQUEST = "uploads in progress, and queued requests"
+    REPLY = "replies that are not yet read"
     WORK = "decoded images, outputs and results"
     KEPT = "connections, and working memory that an instance keeps between runs"
 
@@ -100,7 +103,7 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit, self.used = limit, 0
         self._lock = threading.Lock()
-        self._message_bytes = 0
+        self._request_bytes = 0
         self._work: set[Claim] = set()
         self._waiting: dict[Claim, _Wish] = {}
         self._offers: dict[Claim, Callable[[], None]] = {}
@@ -110,8 +113,8 @@ class Budget:
         self._excess = 0
 
     @property
-    def largest_message(self) -> int:
-        return int(self.limit * _LARGEST_MESSAGE)
+    def largest_request(self) -> int:
+        return int(self.limit * _LARGEST_REQUEST)
 
     @property
     def largest_reply(self) -> int:
@@ -127,7 +130,7 @@ class Budget:
 
     def grow(self, claim: Claim, least: int, most: int) -> int | None:
         with self._lock:
-            for size in (max(least, min(most, claim.size + self._room(claim))), least):
+            for size in (max(least, min(most, claim.size + self._room(claim, most))), least):
                 if size <= claim.size or self._may_take(claim, size):
                     self._set(claim, max(size, claim.size))
                     return claim.size
@@ -182,8 +185,8 @@ class Budget:
         if claim.is_closed:
             return
         self.used += size - claim.size
-        if claim.use is Use.MESSAGE:
-            self._message_bytes += self._weight(size) - self._weight(claim.size)
+        if claim.use is Use.REQUEST:
+            self._request_bytes += self._weight(size) - self._weight(claim.size)
         elif claim.use is Use.WORK:
             (self._work.add if size else self._work.discard)(claim)
         if claim.is_alone:
@@ -191,25 +194,34 @@ class Budget:
         claim.size = size
 
     def _weight(self, size: int) -> int:
-        """Even the largest message leaves room for small ones."""
+        """Even the largest request leaves room for small ones."""
         return min(size, self.limit // 2)
 
-    def _room(self, claim: Claim) -> int:
-        return available_bytes() if claim.is_alone else self._usable - self.used
+    def _room(self, claim: Claim, size: int) -> int:
+        if claim.is_alone:
+            return available_bytes()
+        # Work that is over the budget stops other work, but neither uploads nor probes.
+        used = self.used - self._excess * (claim.use is Use.REQUEST)
+        return self._ceiling(size) - used
+
+    def _ceiling(self, size: int) -> int:
+        """Return how full the budget may be, once a claim of this size is in it."""
+        small = int(self.limit * _SMALL)
+        return self._usable - small * (size > small)
 
     def _missing(self, claim: Claim, size: int) -> int:
         """Return how many bytes others must give back for the claim to have this size."""
-        more = size - claim.size
-        if claim.use is not Use.MESSAGE:
-            return more - self._room(claim)
-        others = self._message_bytes - self._weight(claim.size)
+        over_budget = size - claim.size - self._room(claim, size)
+        if claim.use is not Use.REQUEST:
+            return over_budget
+        others = self._request_bytes - self._weight(claim.size)
         wanted = self._weight(size) + min(size, int(self.limit * _SMALL))
-        over_share = others + wanted - int(self.limit * _MESSAGES)
-        return max(over_share, more - (self._usable - self.used + self._excess))
+        over_share = others + wanted - int(self.limit * _REQUESTS)
+        return max(over_share, over_budget)
 
     def _may_take(self, claim: Claim, size: int) -> bool:
-        if claim.use is Use.MESSAGE:
-            is_its_turn = size <= self.largest_message
+        if claim.use is Use.REQUEST:
+            is_its_turn = size <= self.largest_request
         elif claim.is_alone:
             is_its_turn = True
         elif not claim.size and (self._is_draining or self._excess):
@@ -237,7 +249,7 @@ class Budget:
             elif claim.use is Use.WORK and not self._work_waits and self._is_stuck(claim, wish):
                 refusal = self._run_alone(claim, wish.size)
             else:
-                if claim.use is Use.MESSAGE or not self._work_waits:
+                if claim.use is Use.REQUEST or not self._work_waits:
                     missing.append(self._missing(claim, wish.size))
                 self._work_waits |= claim.use is Use.WORK
                 continue
@@ -246,9 +258,9 @@ class Budget:
         return calls + self._evictions(missing)
 
     def _can_never_have(self, claim: Claim, size: int) -> bool:
-        if claim.use is Use.MESSAGE:
-            return size > self.largest_message
-        return size > self._usable and not claim.may_exceed
+        if claim.use is Use.REQUEST:
+            return size > self.largest_request
+        return size > self._ceiling(size) and not claim.may_exceed
 
     def _is_stuck(self, claim: Claim, wish: _Wish) -> bool:
         """Whether the first work in line has nothing left to wait for."""
@@ -259,7 +271,7 @@ class Budget:
         missing = self._missing(claim, wish.size) - running
         is_patient = missing <= passing and time.monotonic() - wish.since < _PATIENCE_SECONDS
         # Replies that are read slowly would pile up without end, if work went on above the budget.
-        is_crowded = self.used - running > self.limit * _MESSAGES
+        is_crowded = self.used - running > self.limit * _REQUESTS
         if passing and missing > 0 and (is_patient or is_crowded):
             return False
         # Small work ends soon, but under load there is always more of it.
@@ -287,7 +299,9 @@ class Budget:
         return None
 
     def _too_large(self, claim: Claim, size: int) -> ServerError:
-        way_out = "a smaller batch or input_size" if claim.use is Use.WORK else "less at once"
+        way_out = (
+            "a smaller image, batch or input_size" if claim.use is Use.WORK else "less at once"
+        )
         return ServerError(
             "RESOURCE_EXHAUSTED",
             f"The request needs at least {_mib(size)} of memory, which is too much of the server's "
@@ -304,7 +318,7 @@ class Budget:
         if not missing and over <= 0:
             return []
         offers = sorted(
-            self._evictable(), key=lambda one: (one.use is Use.MESSAGE, -one.evictable_bytes)
+            self._evictable(), key=lambda one: (one.use is not Use.KEPT, -one.evictable_bytes)
         )
         coming = sum(claim.evictable_bytes for claim in self._leaving)
         at_hand = coming + sum(claim.evictable_bytes for claim in offers)

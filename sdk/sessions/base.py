@@ -92,7 +92,9 @@ class Session(ABC):
     def picture_bytes(self, size: int) -> Bytes:
         """Return room for a picture input, which the next call of this method reuses."""
         if not size <= self._picture_bytes.size <= size * _MOST_SLACK:
-            needed = self.working_bytes() - self._picture_bytes.size + size
+            # A network takes at least as much again. Saying so has too large an input refused
+            # before it is filled.
+            needed = max(self.working_bytes() - self._picture_bytes.size, size) + size
             metering.working_memory(needed, needed, needed)
             self._picture_bytes = memory.allocate_pages(size)
         return self._picture_bytes[:size]

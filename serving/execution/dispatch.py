@@ -81,7 +81,7 @@ class Dispatcher:
             )
         deadline = time.monotonic() + min(arrival.seconds_left, plan.timeout or math.inf)
         # A job may run on after its call is cancelled, so the request's claim is not the call's.
-        held, size = self.budget.claim(Use.MESSAGE), arrival.size
+        held, size = self.budget.claim(Use.REQUEST), arrival.size
         arrival.claim.give(held, arrival.claim.size - size)
         arrival.claim.close()
         parts = _Parts(plan, self._settings.message_bytes, reply, held, arrival.reply_claim)

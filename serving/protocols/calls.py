@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 
 from sdk.errors import InputError
 from sdk.text import quoted
-from serving.budget import Claim
+from serving.budget import Claim, Use
 from serving.drain import Drain
 from serving.errors import ServerError, for_caller, too_large
 from serving.execution.dispatch import Arrival
@@ -51,12 +51,12 @@ class Conversation:
         self._call = call
 
     async def only_request(self, kind: type[Request]) -> Request:
-        with self._call.claim() as claim:
+        with self._call.claim(Use.REQUEST) as claim:
             return parsed(kind, await self._call.read(claim, _query(kind)), claim)
 
     async def answer_each(self, kind: type[Request], answer: Callable[[Request], Message]) -> None:
         while True:
-            with self._call.claim() as claim:
+            with self._call.claim(Use.REQUEST) as claim:
                 data = await self._call.read(claim, _query(kind)._replace(in_stream=True))
                 if data is None:
                     return
@@ -64,7 +64,7 @@ class Conversation:
                 del data
 
     async def say(self, reply: Message, is_last: bool = False) -> None:
-        with self._call.claim() as claim:
+        with self._call.claim(Use.REPLY) as claim:
             data = reply.SerializeToString()
             claim.set(2 * len(data))
             await self._call.write([data], claim, is_last)
@@ -128,7 +128,7 @@ class Calls:
     def inference(self, take: Callable[[bytes, Claim], Start]) -> Handler:
         async def send(call: Call, for_reply: Claim) -> asyncio.Future[Pieces]:
             self._require_place()
-            with call.claim() as claim:
+            with call.claim(Use.REQUEST) as claim:
                 data = await call.read(claim, Reading(self._check_size))
                 if data is None:
                     raise InputError("The call ended without a request.")
@@ -138,7 +138,7 @@ class Calls:
                 return start(Arrival(size, call.seconds_left, claim, for_reply))
 
         async def body(call: Call) -> None:
-            with call.claim() as for_reply:
+            with call.claim(Use.REPLY) as for_reply:
                 reply = await send(call, for_reply)
                 with self._place():
                     pieces = await reply

@@ -79,7 +79,7 @@ class _Stream:
             self.arrived.set()
 
     async def _read_one(self, take: Take, rules: Reading) -> bool:
-        with self._call.claim() as claim:
+        with self._call.claim(Use.REQUEST) as claim:
             claim.is_held_back = self._is_backed_up
             if (data := await self._call.read(claim, rules)) is None:
                 return False
@@ -89,7 +89,7 @@ class _Stream:
             while self._unanswered and not self._has_room(taken.places, size):
                 self._answered.clear()
                 await self._answered.wait()
-            for_reply = self._budget.claim(Use.MESSAGE)
+            for_reply = self._budget.claim(Use.REPLY)
             seconds = self._call.seconds_left
             try:
                 reply = taken.start(Arrival(size, seconds, claim, for_reply, self._is_backed_up))

@@ -10,7 +10,7 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol, Union
@@ -21,6 +21,7 @@ import h2.exceptions
 
 from serving.budget import Budget, Claim, Use
 from serving.errors import STATUS_NUMBERS, ServerError
+from serving.transport.transfers import Flow, Transfer
 
 # A reply is sent from the buffers that hold it, so that a large tensor is never copied.
 Pieces = list[Union[bytes, memoryview]]
@@ -28,11 +29,7 @@ Pieces = list[Union[bytes, memoryview]]
 _PREFIX_BYTES = 5
 _CHUNK_BYTES = 256 << 10
 # What a call costs by itself, with its task and its headers.
-_OWN_BYTES = 12 << 10
-# A message has stalled once it has not advanced by this much for a while.
-_PROGRESS_BYTES = 32 << 10
-# After this long it gives way to anyone who needs its memory.
-_GRACE_SECONDS = 1.0
+CALL_BYTES = 12 << 10
 _TIMEOUT = re.compile(r"([0-9]{1,8})([HMSmun])")
 _TIMEOUT_UNITS = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
 _ENCODINGS = ("gzip", "deflate")
@@ -61,6 +58,10 @@ class Limits:
         """What a stream may send before it is read. A photo that fits saves a round trip."""
         return min(max(self.budget.limit >> 12, 64 << 10), 1 << 20)
 
+    def most_open(self, each_bytes: int) -> int:
+        """How many calls, or connections, of this size may be open, idle ones included."""
+        return self.budget.limit // 8 // each_bytes
+
     @property
     def has_too_much_unread(self) -> bool:
         return self.unread_bytes > self.budget.limit // 8
@@ -80,6 +81,9 @@ class Reading(NamedTuple):
 class Link(Protocol):
     """What a call needs of its connection."""
 
+    inflow: Flow
+    outflow: Flow
+
     @property
     def http2(self) -> h2.connection.H2Connection: ...
 
@@ -88,31 +92,6 @@ class Link(Protocol):
     def room_for(self, call: Call) -> int: ...
 
     def forget(self, call: Call) -> None: ...
-
-
-class Transfer:
-    """The progress of one message, which its peer may hold up."""
-
-    def __init__(self, call: Call, claim: Claim, failure: str) -> None:
-        self._call, self._claim, self._failure = call, claim, failure
-        self._moved, self.is_over = 0, False
-        self.advance(_PROGRESS_BYTES)
-
-    def advance(self, size: int) -> None:
-        self._moved += size
-        if self._moved >= _PROGRESS_BYTES:
-            self._moved, self._moved_at = 0, time.monotonic()
-            self._claim.evictable_at = self._moved_at + _GRACE_SECONDS
-
-    def check_progress(self, now: float, seconds: float) -> None:
-        if now - self._moved_at > seconds:
-            message = f"{self._failure} for {seconds:g} s, the server's --stall-seconds."
-            self._call.abort(ServerError("DEADLINE_EXCEEDED", message))
-
-    def evict(self) -> None:
-        if not self.is_over:
-            message = f"{self._failure}, and others needed its memory. Try again."
-            self._call.abort(ServerError("RESOURCE_EXHAUSTED", message))
 
 
 class Call:
@@ -134,7 +113,7 @@ class Call:
         self._unread_bytes, self._window = 0, limits.window
         self._has_ended = self._is_reset = self._has_headers = False
         self._claim = limits.budget.claim(Use.KEPT)
-        self._claim.add(_OWN_BYTES + sum(map(len, (self.method, *self.metadata.values()))))
+        self._claim.add(CALL_BYTES + sum(map(len, (self.method, *self.metadata.values()))))
         self._deadline: asyncio.TimerHandle | None = None
         if timeout := _TIMEOUT.fullmatch(headers.get("grpc-timeout", "")):
             seconds = int(timeout[1]) * _TIMEOUT_UNITS[timeout[2]]
@@ -145,9 +124,9 @@ class Call:
         return math.inf if self._deadline is None else self._deadline.when() - self._loop.time()
 
     @contextmanager
-    def claim(self) -> Iterator[Claim]:
+    def claim(self, use: Use) -> Iterator[Claim]:
         """Lend a claim for a message."""
-        claim = self.budget.claim(Use.MESSAGE)
+        claim = self.budget.claim(use)
         try:
             yield claim
         finally:
@@ -241,7 +220,9 @@ class Call:
     async def _wait_for_message(self, claim: Claim, in_stream: bool) -> bool:
         if not self._unread_bytes and not self._has_ended:
             self.silent_since = time.monotonic()
-            with self._transfer(claim, "" if in_stream else "No request was sent"):
+            with (
+                nullcontext() if in_stream else self._transfer(claim, "No request was sent", Flow())
+            ):
                 while not self._unread_bytes and not self._has_ended:
                     await self._more_data(0)
             self.silent_since = None
@@ -266,10 +247,12 @@ class Call:
     async def _receive(self, size: int, claim: Claim) -> bytes:
         if self._unread_bytes >= size:
             return b"".join(self._take(size))
+        # Clients send large messages one after another. Small ones say nothing about those.
+        flow = self._link.inflow if size > self._limits.window else Flow()
         # It grows in place, its value is not a copy, and closing frees it whoever refers to it.
         with (
             io.BytesIO() as message,
-            self._transfer(claim, "The request stopped arriving") as transfer,
+            self._transfer(claim, "The request stopped arriving", flow) as transfer,
         ):
             while True:
                 for piece in self._take(size - message.tell()):
@@ -299,25 +282,15 @@ class Call:
     async def _decompressed(self, data: bytes, claim: Claim, rules: Reading) -> bytes:
         if self.metadata.get("grpc-encoding") not in _ENCODINGS:
             raise ServerError("UNIMPLEMENTED", "Compress with gzip or deflate, or not at all.")
-        # This setting takes both of their headers.
-        inflater, message = zlib.decompressobj(32 + zlib.MAX_WBITS), io.BytesIO()
-        compressed = io.BytesIO(data)
-        with suppress(zlib.error):
-            while not inflater.eof:
-                if not claim.try_resize(len(data) + 2 * (message.tell() + _CHUNK_BYTES)):
-                    raise ServerError(
-                        "RESOURCE_EXHAUSTED",
-                        "The server has no memory to decompress the request. Try again later, "
-                        "or raise its --max-memory-mb.",
-                    )
-                part = inflater.unconsumed_tail or compressed.read(_CHUNK_BYTES)
-                if not message.write(inflater.decompress(part, _CHUNK_BYTES)) and not part:
-                    break
-                rules.check_size(message.tell())
-                await asyncio.sleep(0)
-        if not inflater.eof:
-            raise ServerError("INVALID_ARGUMENT", "The request cannot be decompressed.")
-        return message.getvalue()
+        size, message = await _inflated(data, claim, rules)
+        if message is None:
+            with self.claim(Use.REQUEST) as compressed:
+                claim.give(compressed, len(data))
+                # This holds memory while it waits, so even a stream does not wait without end.
+                await self._wait_for_memory(claim, 2 * size, in_stream=False)
+                _, message = await _inflated(data, claim, rules, is_claimed=True)
+        assert message is not None
+        return message
 
     def _send_some(self, unsent: deque[memoryview]) -> int:
         sent = 0
@@ -330,7 +303,7 @@ class Call:
     async def _send_rest(self, unsent: deque[memoryview], claim: Claim) -> None:
         self.is_writing = True
         try:
-            with self._transfer(claim, "The reply was not read") as transfer:
+            with self._transfer(claim, "The reply was not read", self._link.outflow) as transfer:
                 while unsent:
                     self._link.flush()
                     # Other calls get their turn between two chunks.
@@ -345,11 +318,18 @@ class Call:
             unsent.clear()
 
     @contextmanager
-    def _transfer(self, claim: Claim, failure: str) -> Iterator[Transfer]:
-        """Watch the peer's progress, unless there is no ``failure`` to report."""
-        transfer = Transfer(self, claim, failure)
-        if failure:
-            self._limits.transfers.add(transfer)
+    def _transfer(self, claim: Claim, failure: str, flow: Flow) -> Iterator[Transfer]:
+        """Watch the peer's progress with a message."""
+
+        def waits_its_turn() -> bool:
+            # A reader that leaves its stream's own window shut is not waiting for anyone.
+            stream = self._link.http2.streams.get(self.stream)
+            is_open = stream is not None and stream.outbound_flow_control_window > 0
+            return is_open or flow is self._link.inflow
+
+        seconds = self._limits.stall_seconds
+        transfer = Transfer(claim, seconds, failure, self.abort, flow, waits_its_turn)
+        self._limits.transfers.add(transfer)
         if claim.size:
             claim.offer(partial(self._from_any_thread, transfer.evict))
         try:
@@ -375,6 +355,27 @@ class Call:
         if self._unread_bytes and self._limits.has_too_much_unread:
             message = "Too many requests wait for memory. Try again later."
             self.abort(ServerError("RESOURCE_EXHAUSTED", message))
+
+
+async def _inflated(
+    data: bytes, claim: Claim, rules: Reading, is_claimed: bool = False
+) -> tuple[int, bytes | None]:
+    """Return the message's size, and the message unless there was no memory for it."""
+    # This setting takes the headers of both gzip and deflate.
+    inflater, compressed, size = zlib.decompressobj(32 + zlib.MAX_WBITS), io.BytesIO(data), 0
+    with io.BytesIO() as message, suppress(zlib.error):
+        while part := inflater.unconsumed_tail or compressed.read(_CHUNK_BYTES):
+            chunk = inflater.decompress(part, _CHUNK_BYTES)
+            rules.check_size(size := size + len(chunk))
+            if not message.closed:
+                if is_claimed or claim.try_resize(len(data) + 2 * size):
+                    message.write(chunk)
+                else:
+                    message.close()
+            if inflater.eof:
+                return size, None if message.closed else message.getvalue()
+            await asyncio.sleep(0)
+    raise ServerError("INVALID_ARGUMENT", "The request cannot be decompressed.")
 
 
 def _cut(buffers: deque[memoryview], size: int) -> list[memoryview]:

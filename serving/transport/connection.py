@@ -17,6 +17,7 @@ from hyperframe.frame import GoAwayFrame
 
 from serving.budget import Use
 from serving.transport.call import Call, Limits
+from serving.transport.transfers import Flow
 
 _HIGHEST_STREAM = (1 << 31) - 1
 # Streams have windows of their own, so the connection's only has to stay out of the way.
@@ -24,8 +25,8 @@ _CONNECTION_WINDOW = 1 << 30
 _FRAME_BYTES, _HEADER_BYTES = 64 << 10, 16 << 10
 # Calls stop writing long before this. Only a peer that sends and never reads gets here.
 _MOST_UNSENT_BYTES = 2 << 20
-# What a connection costs by itself, with a frame half received; asyncio's TLS adds a buffer.
-_OWN_BYTES, _TLS_BYTES = 96 << 10, 320 << 10
+# What a connection costs by itself. Most of that with TLS is asyncio's buffer.
+PLAIN_BYTES, TLS_BYTES = 16 << 10, 128 << 10
 _GOODBYE = b"goodbye."
 # For a peer to answer our goodbye, and then to hang up.
 _GOODBYE_SECONDS = 1.0
@@ -56,12 +57,17 @@ class _Http2(h2.connection.H2Connection):
             self._sweep_at = 2 * super().open_inbound_streams + 16
         return 0
 
+    def _receive_goaway_frame(self, frame: GoAwayFrame) -> Any:
+        """A client that says goodbye still wants its replies, which h2 would no longer send."""
+        return super()._receive_goaway_frame(frame) if frame.error_code else ([], [])
+
 
 class Connection(asyncio.Protocol):
     def __init__(self, host: Host) -> None:
         self._host, self._limits = host, host.limits
         self.calls: dict[int, Call] = {}
         self.active_at = time.monotonic()
+        self.inflow, self.outflow = Flow(), Flow()
         self._claim = self._limits.budget.claim(Use.KEPT)
         self._transport: Any = None
         # Those that wait for room, in order, so that they take turns.
@@ -85,7 +91,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport, http2 = transport, self.http2
-        self._claim.add(_OWN_BYTES + _TLS_BYTES * bool(transport.get_extra_info("sslcontext")))
+        self._own_bytes = TLS_BYTES if transport.get_extra_info("sslcontext") else PLAIN_BYTES
+        self._claim.set(self._own_bytes)
         ours = {
             SettingCodes.INITIAL_WINDOW_SIZE: self._limits.window,
             SettingCodes.MAX_FRAME_SIZE: _FRAME_BYTES,
@@ -114,8 +121,11 @@ class Connection(asyncio.Protocol):
             self.close()
             return
         self.flush()
+        partial = self._partial_frame_bytes()
+        if self._claim.size != self._own_bytes + partial:
+            self._claim.set(self._own_bytes + partial)
         # h2 judges a frame's length only once it has all of it.
-        is_overlong = self._partial_frame_bytes() > 2 * _FRAME_BYTES
+        is_overlong = partial > 2 * _FRAME_BYTES
         if is_overlong or self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
             self.abort()
 

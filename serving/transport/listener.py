@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import asyncio.sslproto
 import errno
 import ipaddress
 import os
@@ -19,8 +20,8 @@ from sdk.errors import InputError
 from sdk.text import quoted
 from serving import logs
 from serving.errors import ServerError, for_caller
-from serving.transport.call import Call, Limits
-from serving.transport.connection import Connection
+from serving.transport.call import CALL_BYTES, Call, Limits
+from serving.transport.connection import PLAIN_BYTES, TLS_BYTES, Connection
 
 Handler = Callable[[Call], Coroutine[Any, Any, None]]
 
@@ -30,6 +31,8 @@ _HANDSHAKE_SECONDS = 10.0
 _SPARE_DESCRIPTORS = 128
 # The system then finds peers that have vanished.
 _KEEPALIVE_SECONDS = 120
+# With megabytes waiting in the system, a slow reader would seem to stall between bursts.
+_UNSENT_BYTES = 256 << 10
 
 
 class Listener:
@@ -40,7 +43,6 @@ class Listener:
     ) -> None:
         """``most_open`` limits connections, and calls. At that, the longest idle makes room."""
         self.limits, self._tls, self._host, self._most_open = limits, tls, host, most_open
-        self._most_connections = min(most_open, _raise_descriptor_limit() - _SPARE_DESCRIPTORS)
         try:
             self._sockets = _bind(host, port)
         except (OSError, UnicodeError) as error:
@@ -59,6 +61,14 @@ class Listener:
 
     def open(self, handler: Handler) -> None:
         self._handler, loop = handler, asyncio.get_running_loop()
+        self._most_calls = min(self._most_open, self.limits.most_open(CALL_BYTES))
+        self._most_connections = min(
+            self._most_open,
+            self.limits.most_open(PLAIN_BYTES if self._tls is None else TLS_BYTES),
+            _raise_descriptor_limit() - _SPARE_DESCRIPTORS,
+        )
+        # asyncio would give each TLS connection a buffer of 256 KiB.
+        asyncio.sslproto.SSLProtocol.max_size = TLS_BYTES // 2
         for bound in self._sockets:
             try:
                 bound.listen(socket.SOMAXCONN)
@@ -93,10 +103,10 @@ class Listener:
         call.task = asyncio.ensure_future(self._handler(call))
         call.task.add_done_callback(partial(self._finish, call))
         self._calls.add(call)
-        if len(self._calls) > self._most_open:
+        if len(self._calls) > self._most_calls:
             silent = (one for one in self._calls if one.silent_since is not None)
             leaving = min(silent, key=lambda one: one.silent_since or 0, default=call)
-            message = f"The server has {self._most_open:,} calls open, its limit. Try again later."
+            message = f"The server has {self._most_calls:,} calls open, its limit. Try again later."
             self._calls.remove(leaving)
             leaving.abort(ServerError("RESOURCE_EXHAUSTED", message))
 
@@ -119,6 +129,7 @@ class Listener:
         if len(self._connections) + len(self._handshakes) >= self._most_connections:
             self._make_room()
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
         task = asyncio.ensure_future(self._connect(client))
@@ -132,7 +143,9 @@ class Listener:
             del self._handshakes[oldest]
             oldest.cancel()
         else:
-            idlest = min(self._connections, key=lambda one: (one.is_busy, one.active_at))
+            idlest = min(
+                self._connections, key=lambda one: (one.is_busy, bool(one.calls), one.active_at)
+            )
             self._connections.remove(idlest)
             idlest.abort()
 
@@ -162,7 +175,7 @@ class Listener:
         asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
         now = time.monotonic()
         for transfer in list(self.limits.transfers):
-            transfer.check_progress(now, self.limits.stall_seconds)
+            transfer.check_progress(now)
         for connection in list(self._connections):
             connection.check_progress(now)
         self.limits.budget.reconsider()

@@ -27,7 +27,7 @@ def held(budget, use, size):
 
 
 def stalled(budget, size, evicted, since=0):
-    claim = held(budget, Use.MESSAGE, size)
+    claim = held(budget, Use.REQUEST, size)
     claim.evictable_at = since
     claim.offer(partial(evicted.append, claim))
     return claim
@@ -39,15 +39,15 @@ def budget():
 
 
 def test_large_messages_leave_room_for_small_ones_and_for_work(budget):
-    uploads = [Waiter(budget, Use.MESSAGE, 400) for _ in range(5)]
+    uploads = [Waiter(budget, Use.REQUEST, 400) for _ in range(5)]
     assert [upload.outcome for upload in uploads] == ["granted"] * 2 + ["waiting"] * 3
-    held(budget, Use.MESSAGE, 50)
+    held(budget, Use.REQUEST, 50)
     held(budget, Use.WORK, 500)
     uploads[0].claim.close()
     assert [upload.outcome for upload in uploads[2:]] == ["granted", "waiting", "waiting"]
 
 
-@pytest.mark.parametrize(("use", "size"), [(Use.MESSAGE, 1450), (Use.WORK, USABLE + 1)])
+@pytest.mark.parametrize(("use", "size"), [(Use.REQUEST, 1201), (Use.WORK, 1401)])
 def test_what_can_never_fit_is_refused_at_once(budget, use, size):
     held(budget, Use.WORK, 10)
     refusal = Waiter(budget, use, size).outcome
@@ -92,14 +92,14 @@ def test_idle_working_memory_goes_before_any_caller(budget):
 
 
 def test_small_work_overtakes_large_work_until_that_is_next(budget):
-    first, second = Waiter(budget, Use.WORK, 1000), Waiter(budget, Use.WORK, 1490)
+    first, second = Waiter(budget, Use.WORK, 1000), Waiter(budget, Use.WORK, 1390)
     small = held(budget, Use.WORK, 50)
     assert not small.try_resize(300)
     first.claim.close()
     later = Waiter(budget, Use.WORK, 50)
     assert (second.outcome, later.outcome) == ("waiting", "waiting")
     small.close()
-    assert (second.outcome, later.outcome) == ("granted", "waiting")
+    assert (second.outcome, later.outcome) == ("granted", "granted")
 
 
 def test_an_image_runs_above_the_budget_alone_and_only_if_memory_allows(budget, monkeypatch):
@@ -110,7 +110,7 @@ def test_an_image_runs_above_the_budget_alone_and_only_if_memory_allows(budget, 
     running.close()
     assert (huge.outcome, next_.outcome) == ("granted", "waiting")
     assert not budget.claim(Use.WORK).try_resize(1)
-    held(budget, Use.MESSAGE, 100)
+    held(budget, Use.REQUEST, 100)
     huge.claim.close()
     assert next_.outcome == "granted"
     next_.claim.close()
@@ -119,13 +119,21 @@ def test_an_image_runs_above_the_budget_alone_and_only_if_memory_allows(budget, 
 
 def test_slowly_read_replies_do_not_push_work_above_the_budget(budget, monkeypatch):
     monkeypatch.setattr(budgets, "_PATIENCE_SECONDS", 0)
-    reply = budget.claim(Use.MESSAGE)
+    reply = budget.claim(Use.REPLY)
     reply.add(1400)
     reply.offer(pytest.fail)
     image = Waiter(budget, Use.WORK, 200, may_exceed=True)
     assert image.outcome == "waiting"
     reply.close()
     assert (image.outcome, image.claim.is_alone) == ("granted", False)
+
+
+def test_large_work_and_its_replies_leave_room_for_an_ordinary_call(budget):
+    while (work := budget.claim(Use.WORK)).try_resize(175):
+        work.give(budget.claim(Use.REPLY), 175)
+    assert budget.used == 1400
+    held(budget, Use.REQUEST, 20)
+    held(budget, Use.WORK, 80)
 
 
 def test_a_caller_that_is_held_back_holds_up_no_one(budget):
@@ -152,7 +160,7 @@ def test_the_limit_holds_and_everyone_is_answered(budget, seed):
     for _ in range(200):
         size = int(rng.choice([20, 200, 2000]) * rng.random()) + 1
         if rng.random() < 0.6:
-            use = rng.choice([Use.MESSAGE, Use.WORK])
+            use = rng.choice([Use.REQUEST, Use.WORK])
             waiters.append(Waiter(budget, use, size, use is Use.WORK and rng.random() < 0.5))
         elif waiters and rng.random() < 0.3 and (claim := rng.choice(waiters).claim).size:
             claim.try_resize(size)

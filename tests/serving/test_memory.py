@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -44,7 +45,9 @@ def packages(package, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def small(packages):
-    with ServerProcess(*packages, f"--max-memory-mb={BUDGET_MB}", "--threads=2") as server:
+    with ServerProcess(
+        *packages, f"--max-memory-mb={BUDGET_MB}", "--threads=2", "--stall-seconds=15"
+    ) as server:
         server.idle_megabytes = status_megabytes(server.process.pid, "VmRSS")
         yield server
         assert server.stop() == 0
@@ -116,10 +119,11 @@ def test_uploads_that_stall_stay_within_the_budget_and_give_way(small):
         assert code == "RESOURCE_EXHAUSTED" and "stopped arriving" in text
 
 
-def test_large_requests_wait_for_each_other(small):
+@pytest.mark.parametrize("compression", [None, grpc.Compression.Gzip])
+def test_large_requests_wait_for_each_other(small, compression):
     request = request_for("slow", steps=np.array([1]), ballast=np.zeros(6 << 20, "f4"))
     with growth_within(small, BUDGET_MB), stub_of(small) as stub:
-        calls = [stub.ModelInfer.future(request) for _ in range(12)]
+        calls = [stub.ModelInfer.future(request, compression=compression) for _ in range(8)]
         assert all(call.result(120).outputs for call in calls)
 
 
@@ -182,11 +186,22 @@ def test_calls_that_send_nothing_take_nobodys_place(small, method):
 
 def test_past_the_limit_of_open_calls_the_longest_idle_makes_room(small):
     with growth_within(small, BUDGET_MB), raw_clients(small, 1) as (client,):
-        first, *_ = [client.call(STREAM) for _ in range(4096)]
-        until([client], lambda: metric(small, "sightpack_open_calls") == 4096)
+        most = (BUDGET_MB << 20) // 8 // (12 << 10)
+        first, *_ = [client.call(STREAM) for _ in range(most)]
+        until([client], lambda: metric(small, "sightpack_open_calls") == most)
         assert_a_normal_call_is_answered(small)
         until([client], lambda: client.outcomes)
     assert client.outcomes[first][0] == "RESOURCE_EXHAUSTED"
+
+
+def test_idle_connections_leave_the_budget_to_others(serve, package):
+    server = serve(package("detector"), "--max-memory-mb=16")
+    with ExitStack() as stack:
+        for _ in range(700):
+            idle = stack.enter_context(socket.create_connection(server.address.split(":"), 60))
+            assert idle.recv(1)
+        assert_a_normal_call_is_answered(server)
+        assert metric(server, "sightpack_memory_bytes") < 3 << 20
 
 
 def test_what_stalls_times_out_and_an_idle_stream_does_not(serve, package):

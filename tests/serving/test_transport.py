@@ -3,11 +3,13 @@
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
+from hyperframe.frame import GoAwayFrame
 
 from benchmarks.serving.raw_client import INFER, RawClient, framed, run_until
 from sdk import InputError
@@ -15,6 +17,8 @@ from serving.budget import Budget, Use
 from serving.errors import STATUS_NUMBERS
 from serving.protocols.parsing import as_field, parsed
 from serving.protocols.tensors import parsed_inference
+from serving.transport import transfers
+from serving.transport.transfers import Flow, Transfer
 from serving.wire.inference_pb2 import ModelInferRequest, ModelInferResponse
 from tests.serving.helpers import client_of, inputs, refusal, request_for
 
@@ -46,6 +50,36 @@ def test_a_request_may_arrive_a_byte_at_a_time(server):
     assert client.outcomes[stream] == ("OK", "")
     reply = ModelInferResponse.FromString(bytes(client.received[stream][5:]))
     assert reply.raw_output_contents == [(2 * ONES).tobytes()]
+
+
+def test_a_client_that_says_goodbye_still_gets_its_reply(server):
+    with RawClient(server.address) as client:
+        stream = client.call(INFER, framed(REQUEST)[:-1])
+        client.step()
+        client.socket.sendall(GoAwayFrame().serialize())
+        client.send(stream, REQUEST[-1:])
+        assert run_until([client], lambda: client.outcomes, 60)
+    assert client.outcomes[stream] == ("OK", "")
+
+
+def test_a_message_behind_others_on_a_busy_connection_has_not_stalled(monkeypatch):
+    clock, flow, failures = SimpleNamespace(now=0), Flow(), {}
+    monkeypatch.setattr(transfers, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def transfer(name, waits_its_turn):
+        def abort(_):
+            failures.setdefault(name, clock.now)
+
+        claim = Budget(1 << 30).claim(Use.REQUEST)
+        return Transfer(claim, 30, name, abort, flow, lambda: waits_its_turn), claim
+
+    (moving, _), (behind, claim), (shut, _) = map(transfer, "abc", (True, True, False))
+    for clock.now in range(1, 400):
+        moving.advance(32 << 10)
+        for one in (moving, behind, shut):
+            one.check_progress(clock.now)
+        assert (claim.evictable_at > clock.now) == (clock.now < 302)
+    assert failures == {"c": 31, "b": 330}
 
 
 def test_unknown_methods_and_encodings_are_named(server):
@@ -92,7 +126,7 @@ def test_raw_inputs_read_in_place_are_what_protobuf_reads_even_from_damaged_mess
         if rng.random() < 0.5:
             piece = rng.choice(pieces)
             piece[rng.randrange(min(len(piece), 4))] = rng.randrange(256)
-        data, claim = b"".join(pieces), Budget(1 << 30).claim(Use.MESSAGE)
+        data, claim = b"".join(pieces), Budget(1 << 30).claim(Use.REQUEST)
         try:
             expected = ModelInferRequest.FromString(data)
         except DecodeError:
@@ -125,6 +159,6 @@ def test_fields_that_we_frame_are_what_protobuf_writes():
 )
 def test_a_request_is_charged_for_what_parsing_makes_of_it(contents, least, most):
     request = ModelInferRequest(inputs=[{"name": "x", "contents": contents}])
-    claim = Budget(1 << 30).claim(Use.MESSAGE)
+    claim = Budget(1 << 30).claim(Use.REQUEST)
     assert parsed(ModelInferRequest, request.SerializeToString(), claim) == request
     assert least <= claim.size / request.ByteSize() <= most

@@ -29,10 +29,16 @@ _TICK_SECONDS = 0.25
 _HANDSHAKE_SECONDS = 10.0
 # Descriptors that connections leave for packages, the log and metrics.
 _SPARE_DESCRIPTORS = 128
-# The system then finds peers that have vanished.
-_KEEPALIVE_SECONDS = 120
-# With megabytes waiting in the system, a slow reader would seem to stall between bursts.
-_UNSENT_BYTES = 256 << 10
+# Python has no name for it where it was built with old headers.
+_TCP_NOTSENT_LOWAT = 25
+_SOCKET_OPTIONS = (
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    # With megabytes waiting in the system, a slow reader would seem to stall between bursts.
+    (socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, 256 << 10),
+    # The system then finds peers that have vanished.
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 120),
+)
 
 
 class Listener:
@@ -128,10 +134,9 @@ class Listener:
             return False
         if len(self._connections) + len(self._handshakes) >= self._most_connections:
             self._make_room()
-        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
+        for option in _SOCKET_OPTIONS:
+            with suppress(OSError):  # Sandboxes and emulators lack some.
+                client.setsockopt(*option)
         task = asyncio.ensure_future(self._connect(client))
         self._handshakes[task] = None
         task.add_done_callback(lambda _: self._handshakes.pop(task, None))

@@ -156,6 +156,16 @@ def test_the_command_measures_the_server_and_no_request_fails(corpus, tmp_path):
 
 
 @pytest.mark.full
+def test_the_command_measures_the_servers_memory_and_every_caller_has_its_outcome(corpus, tmp_path):
+    options = "--built-in yolox --only budget".split()
+    command = [sys.executable, "-m", "benchmarks", *options, "--corpus", corpus, "--keep", tmp_path]
+    lines = run(*command, cwd=ROOT).splitlines()
+    rows = [line.strip("| ").split(" | ") for line in lines if re.search(r"\| \d+ / \d+ \|", line)]
+    assert [row[-1] for row in rows if "still open" in row[-1]] == ["1,024 still open"]
+    assert (len(rows), rows[3][-1], rows[4][-1]) == (8, "1 RESOURCE_EXHAUSTED", "6 OK")
+
+
+@pytest.mark.full
 def test_the_command_measures_whole_pipelines_and_scaling(corpus, tmp_path):
     options = "--built-in yolox --only pipeline scaling --rounds 1 --threads 2".split()
     command = [sys.executable, "-m", "benchmarks", *options, "--corpus", corpus, "--keep", tmp_path]

@@ -16,11 +16,10 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol, Union
 from urllib.parse import quote
 
-import h2.connection
-import h2.exceptions
-
 from serving.budget import Budget, Claim, Use
 from serving.errors import STATUS_NUMBERS, ServerError
+from serving.transport import frames
+from serving.transport.frames import NUMBER, header_block
 from serving.transport.transfers import Flow, Transfer
 
 # A reply is sent from the buffers that hold it, so that a large tensor is never copied.
@@ -33,11 +32,12 @@ CALL_BYTES = 12 << 10
 _TIMEOUT = re.compile(r"([0-9]{1,8})([HMSmun])")
 _TIMEOUT_UNITS = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
 _ENCODINGS = ("gzip", "deflate")
-_HEADERS = [
-    (b":status", b"200"),
-    (b"content-type", b"application/grpc"),
-    (b"grpc-accept-encoding", b"identity,deflate,gzip"),
-]
+_HEADERS = {
+    ":status": "200",
+    "content-type": "application/grpc",
+    "grpc-accept-encoding": "identity,deflate,gzip",
+}
+_HEADER_BLOCK, _SUCCESS_BLOCK = header_block(_HEADERS), header_block({"grpc-status": "0"})
 _READ_HEADERS = ("authorization", "grpc-encoding", "triton_grpc_error")
 _UNESCAPED = bytes(range(32, 127)).replace(b"%", b"")
 
@@ -84,8 +84,7 @@ class Link(Protocol):
     inflow: Flow
     outflow: Flow
 
-    @property
-    def http2(self) -> h2.connection.H2Connection: ...
+    def send(self, kind: int, flags: int, stream: int, payload: bytes | memoryview) -> None: ...
 
     def flush(self) -> None: ...
 
@@ -106,6 +105,8 @@ class Call:
         # Since when it has waited for its caller to begin a message; None while it does not.
         self.silent_since: float | None = None
         self.is_writing = False
+        # How many bytes the peer lets it send, which its connection keeps up to date.
+        self.send_window = 0
         self.budget = limits.budget
         self._link, self._limits, self._loop = link, limits, asyncio.get_running_loop()
         self._readable, self._writable = asyncio.Event(), asyncio.Event()
@@ -152,7 +153,7 @@ class Call:
         This empties ``pieces``, so that no future or traceback keeps them after their claim.
         """
         if not self._has_headers:
-            self._link.http2.send_headers(self.stream, _HEADERS)
+            self._link.send(frames.HEADERS, frames.END_HEADERS, self.stream, _HEADER_BLOCK)
             self._has_headers = True
         size = sum(map(len, pieces))
         pieces.insert(0, b"\0" + size.to_bytes(4, "big"))
@@ -177,15 +178,16 @@ class Call:
         self.task = self.silent_since = None
         if self._is_reset:
             return
-        trailers = [(b"grpc-status", b"%d" % STATUS_NUMBERS[failure.code if failure else "OK"])]
-        if failure is not None:
-            trailers.append((b"grpc-message", quote(str(failure), _UNESCAPED).encode()))
-        if not self._has_headers:
-            trailers = (_HEADERS if self.is_grpc else [(b":status", b"415")]) + trailers
-        with suppress(h2.exceptions.ProtocolError):
-            self._link.http2.send_headers(self.stream, trailers, end_stream=True)
-            if not self._has_ended:
-                self._link.http2.reset_stream(self.stream)
+        trailers = _SUCCESS_BLOCK
+        if failure is not None or not self._has_headers:
+            first = {} if self._has_headers else _HEADERS if self.is_grpc else {":status": "415"}
+            status = {"grpc-status": str(STATUS_NUMBERS[failure.code if failure else "OK"])}
+            message = {"grpc-message": quote(str(failure), _UNESCAPED)} if failure else {}
+            trailers = header_block(first | status | message)
+        flags = frames.END_HEADERS | frames.END_STREAM
+        self._link.send(frames.HEADERS, flags, self.stream, trailers)
+        if not self._has_ended:
+            self._link.send(frames.RST_STREAM, 0, self.stream, NUMBER.pack(frames.NO_ERROR))
         self._link.flush()
 
     def abort(self, failure: ServerError) -> None:
@@ -195,6 +197,8 @@ class Call:
 
     def on_data(self, data: bytes, counted: int) -> None:
         self._window -= counted
+        if self._window < 0:
+            raise frames.ProtocolError
         # Each buffer costs more than a few bytes of data, so those are joined.
         if self._unread and len(self._unread[-1]) < 1024:
             self._unread.append(memoryview(b"".join([self._unread.pop(), data])))
@@ -273,7 +277,9 @@ class Call:
         usual = self._limits.window
         wanted = min(claimed, 1 << 30) + usual
         if self._window < wanted - usual // 2:
-            self._link.http2.increment_flow_control_window(wanted - self._window, self.stream)
+            self._link.send(
+                frames.WINDOW_UPDATE, 0, self.stream, NUMBER.pack(wanted - self._window)
+            )
             self._window = wanted
             self._link.flush()
         self._readable.clear()
@@ -296,7 +302,8 @@ class Call:
         sent = 0
         while unsent and sent < _CHUNK_BYTES and (room := self._link.room_for(self)):
             for piece in _cut(unsent, min(room, _CHUNK_BYTES)):
-                self._link.http2.send_data(self.stream, piece)
+                self._link.send(frames.DATA, 0, self.stream, piece)
+                self.send_window -= len(piece)
                 sent += len(piece)
         return sent
 
@@ -323,9 +330,7 @@ class Call:
 
         def waits_its_turn() -> bool:
             # A reader that leaves its stream's own window shut is not waiting for anyone.
-            stream = self._link.http2.streams.get(self.stream)
-            is_open = stream is not None and stream.outbound_flow_control_window > 0
-            return is_open or flow is self._link.inflow
+            return self.send_window > 0 or flow is self._link.inflow
 
         seconds = self._limits.stall_seconds
         transfer = Transfer(claim, seconds, failure, self.abort, flow, waits_its_turn)

@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import struct
 import time
-from contextlib import suppress
 from typing import Any, Protocol
 
-import h2.config
-import h2.connection
-import h2.events
-import h2.exceptions
-from h2.errors import ErrorCodes
-from h2.settings import SettingCodes, Settings
-from hyperframe.frame import GoAwayFrame
+import hpack
 
 from serving.budget import Use
+from serving.transport import frames
 from serving.transport.call import Call, Limits
+from serving.transport.frames import NUMBER, SETTING, TWO_NUMBERS, ProtocolError
 from serving.transport.transfers import Flow
 
-_HIGHEST_STREAM = (1 << 31) - 1
 # Streams have windows of their own, so the connection's only has to stay out of the way.
 _CONNECTION_WINDOW = 1 << 30
-_FRAME_BYTES, _HEADER_BYTES = 64 << 10, 16 << 10
+_FRAME_BYTES, _HEADER_BYTES = 1 << 20, 16 << 10
 # Calls stop writing long before this. Only a peer that sends and never reads gets here.
 _MOST_UNSENT_BYTES = 2 << 20
 # What a connection costs by itself. Most of that with TLS is asyncio's buffer.
@@ -42,26 +37,6 @@ class Host(Protocol):
     def forget(self, connection: Connection) -> None: ...
 
 
-class _Http2(h2.connection.H2Connection):
-    # h2 would remember 65,536 of them, which is 8 MB for a busy connection.
-    MAX_CLOSED_STREAMS = 1024
-    _sweep_at = 0
-
-    @property
-    def open_inbound_streams(self) -> int:
-        """h2 counts all streams at each new one, so idle streams would slow every call.
-
-        The listener has the limit. Counting also drops closed streams, so it is done now and then.
-        """
-        if len(self.streams) >= self._sweep_at:
-            self._sweep_at = 2 * super().open_inbound_streams + 16
-        return 0
-
-    def _receive_goaway_frame(self, frame: GoAwayFrame) -> Any:
-        """A client that says goodbye still wants its replies, which h2 would no longer send."""
-        return super()._receive_goaway_frame(frame) if frame.error_code else ([], [])
-
-
 class Connection(asyncio.Protocol):
     def __init__(self, host: Host) -> None:
         self._host, self._limits = host, host.limits
@@ -70,39 +45,33 @@ class Connection(asyncio.Protocol):
         self.inflow, self.outflow = Flow(), Flow()
         self._claim = self._limits.budget.claim(Use.KEPT)
         self._transport: Any = None
+        self._reader, self._decoder = frames.FrameReader(), hpack.Decoder(_HEADER_BYTES)
+        self._unsent: list[bytes | memoryview] = []
+        # What the peer lets us send: in all, on a new stream, and in one frame.
+        self._send_window = self._first_send_window = frames.FIRST_WINDOW
+        self._frame_bytes = frames.FIRST_FRAME_BYTES
+        self._received_bytes = 0
         # Those that wait for room, in order, so that they take turns.
         self._writers: dict[Call, None] = {}
         self._paused_at: float | None = None
         self._goodbye_at: float | None = None
-        self._last_stream = _HIGHEST_STREAM
-        self.http2 = _Http2(
-            h2.config.H2Configuration(
-                client_side=False,
-                validate_outbound_headers=False,
-                normalize_outbound_headers=False,
-                validate_inbound_headers=False,
-                normalize_inbound_headers=False,
-            )
-        )
+        self._newest_stream, self._last_stream = 0, frames.HIGHEST
 
     @property
     def is_busy(self) -> bool:
         return any(call.silent_since is None for call in self.calls.values())
 
     def connection_made(self, transport: Any) -> None:
-        self._transport, http2 = transport, self.http2
+        self._transport = transport
         self._own_bytes = TLS_BYTES if transport.get_extra_info("sslcontext") else PLAIN_BYTES
         self._claim.set(self._own_bytes)
         ours = {
-            SettingCodes.INITIAL_WINDOW_SIZE: self._limits.window,
-            SettingCodes.MAX_FRAME_SIZE: _FRAME_BYTES,
-            SettingCodes.MAX_HEADER_LIST_SIZE: _HEADER_BYTES,
+            frames.INITIAL_WINDOW_SIZE: self._limits.window,
+            frames.MAX_FRAME_SIZE: _FRAME_BYTES,
+            frames.MAX_HEADER_LIST_SIZE: _HEADER_BYTES,
         }
-        http2.local_settings = Settings(client=False, initial_values=ours)
-        http2.max_inbound_frame_size = _FRAME_BYTES
-        http2.decoder.max_header_list_size = _HEADER_BYTES
-        http2.initiate_connection()
-        http2.increment_flow_control_window(_CONNECTION_WINDOW)
+        self.send(frames.SETTINGS, 0, 0, b"".join(SETTING.pack(*pair) for pair in ours.items()))
+        self.send(frames.WINDOW_UPDATE, 0, 0, NUMBER.pack(_CONNECTION_WINDOW))
         self.flush()
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -113,20 +82,16 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self.active_at = time.monotonic()
         try:
-            for event in self.http2.receive_data(data):
-                self._handle(event)
-            if self.http2.inbound_flow_control_window < _CONNECTION_WINDOW // 2:
-                self.http2.increment_flow_control_window(_CONNECTION_WINDOW // 2)
-        except h2.exceptions.ProtocolError:
+            for frame in self._reader.frames(data):
+                self._handle(*frame)
+        except (ProtocolError, hpack.HPACKError, struct.error):
+            self._send_goaway(self._newest_stream, frames.PROTOCOL_ERROR)
             self.close()
             return
         self.flush()
-        partial = self._partial_frame_bytes()
-        if self._claim.size != self._own_bytes + partial:
-            self._claim.set(self._own_bytes + partial)
-        # h2 judges a frame's length only once it has all of it.
-        is_overlong = partial > 2 * _FRAME_BYTES
-        if is_overlong or self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
+        if self._claim.size != (size := self._own_bytes + self._reader.buffered_bytes):
+            self._claim.set(size)
+        if self._transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
             self.abort()
 
     def pause_writing(self) -> None:
@@ -136,15 +101,22 @@ class Connection(asyncio.Protocol):
         self._paused_at = None
         self._wake_writers()
 
+    def send(self, kind: int, flags: int, stream: int, payload: bytes | memoryview) -> None:
+        """Queue a frame for the next ``flush``."""
+        if kind == frames.DATA:
+            self._send_window -= len(payload)
+        self._unsent += frames.frame_header(kind, flags, stream, len(payload)), payload
+
     def flush(self) -> None:
-        if (data := self.http2.data_to_send()) and not self._transport.is_closing():
-            self._transport.write(data)
+        unsent, self._unsent = self._unsent, []
+        if unsent and not self._transport.is_closing():
+            self._transport.write(b"".join(unsent))
 
     def room_for(self, call: Call) -> int:
         """Return how many bytes the call may send in a frame. At 0, it is woken for more."""
-        window = self.http2.local_flow_control_window(call.stream)
-        if window > 0 and self._paused_at is None:
-            return min(window, self.http2.max_outbound_frame_size)
+        room = min(call.send_window, self._send_window, self._frame_bytes)
+        if room > 0 and self._paused_at is None:
+            return room
         self._writers[call] = None
         return 0
 
@@ -156,16 +128,16 @@ class Connection(asyncio.Protocol):
     def say_goodbye(self) -> None:
         """Tell the peer to go elsewhere. Calls that are on their way are still taken."""
         self._goodbye_at = time.monotonic()
-        self._send_goaway()
-        with suppress(h2.exceptions.ProtocolError):
-            # Whatever was sent before the peer heard us arrives before its answer to this.
-            self.http2.ping(_GOODBYE)
+        self._send_goaway(frames.HIGHEST, frames.NO_ERROR)
+        # Whatever was sent before the peer heard us arrives before its answer to this.
+        self.send(frames.PING, 0, 0, _GOODBYE)
         self.flush()
 
     def check_progress(self, now: float) -> None:
         """Hang up on a peer that has stalled, or that has no more to do on a stopping server."""
-        stalled_since = self._paused_at or (self.active_at if self._partial_frame_bytes() else now)
-        if now - stalled_since > self._limits.stall_seconds:
+        stalled_since = self._paused_at or (self.active_at if self._reader.is_in_frame else now)
+        # Its calls get a moment to end first, with a status that names the cause.
+        if now - stalled_since > self._limits.stall_seconds + _GOODBYE_SECONDS:
             self.abort()
         elif self._goodbye_at is not None and not self.calls:
             has_lingered = now - max(self._goodbye_at, self.active_at) > _GOODBYE_SECONDS
@@ -187,41 +159,71 @@ class Connection(asyncio.Protocol):
         self._end_calls()
         self._transport.abort()
 
-    def _handle(self, event: h2.events.Event) -> None:
-        if isinstance(event, h2.events.RequestReceived):
-            self._begin(event)
-        elif isinstance(event, (h2.events.WindowUpdated, h2.events.RemoteSettingsChanged)):
-            self._wake_writers()
-        elif isinstance(event, h2.events.ConnectionTerminated):
-            self.close()
-        elif isinstance(event, h2.events.PingAckReceived):
-            if self._goodbye_at is not None and self._last_stream == _HIGHEST_STREAM:
-                self._last_stream = self.http2.highest_inbound_stream_id
-                self._send_goaway()
-        elif call := self.calls.get(getattr(event, "stream_id", 0)):
-            if isinstance(event, h2.events.DataReceived):
-                call.on_data(event.data, event.flow_controlled_length)
-            elif isinstance(event, h2.events.StreamEnded):
-                call.on_end()
-            elif isinstance(event, h2.events.StreamReset):
-                call.on_reset()
+    def _handle(self, kind: int, flags: int, stream: int, payload: bytes) -> None:
+        """Frames of calls that have ended are dropped. A peer's GOAWAY ends none of its calls."""
+        call = self.calls.get(stream)
+        if kind == frames.DATA:
+            self._count_received(len(payload))
+            if call is not None:
+                call.on_data(frames.unpadded(flags, payload), len(payload))
+        elif kind == frames.HEADERS:
+            # Even those that are not used change the decoder's table.
+            headers = self._decoder.decode(payload, raw=True)
+            call = self._begin(stream, headers) if stream > self._newest_stream else call
+        elif kind == frames.WINDOW_UPDATE:
+            self._open_window(stream, NUMBER.unpack(payload)[0] & frames.HIGHEST)
+        elif kind == frames.RST_STREAM and call is not None:
+            call.on_reset()
+        elif kind == frames.SETTINGS and not flags & frames.ACK:
+            self._apply_settings(payload)
+        elif kind == frames.PING and not flags & frames.ACK:
+            self.send(frames.PING, frames.ACK, 0, payload[:8])
+        elif kind == frames.PING and self._goodbye_at and self._last_stream == frames.HIGHEST:
+            self._last_stream = self._newest_stream
+            self._send_goaway(self._last_stream, frames.NO_ERROR)
+        if call and kind in (frames.DATA, frames.HEADERS) and flags & frames.END_STREAM:
+            call.on_end()
 
-    def _begin(self, event: h2.events.RequestReceived) -> None:
-        if event.stream_id > self._last_stream:
-            self.http2.reset_stream(event.stream_id, ErrorCodes.REFUSED_STREAM)
-            return
-        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in event.headers}
-        call = self.calls[event.stream_id] = Call(self, event.stream_id, headers, self._limits)
+    def _begin(self, stream: int, fields: Any) -> Call | None:
+        self._newest_stream = stream
+        if stream > self._last_stream:
+            self.send(frames.RST_STREAM, 0, stream, NUMBER.pack(frames.REFUSED_STREAM))
+            return None
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in fields}
+        call = self.calls[stream] = Call(self, stream, headers, self._limits)
+        call.send_window = self._first_send_window
         self._host.start(call)
+        return call
 
-    def _send_goaway(self) -> None:
-        """Past h2, which would take the connection for closed and send no more replies."""
-        self.flush()
-        if not self._transport.is_closing():
-            self._transport.write(GoAwayFrame(last_stream_id=self._last_stream).serialize())
+    def _count_received(self, size: int) -> None:
+        self._received_bytes += size
+        if self._received_bytes > _CONNECTION_WINDOW // 2:
+            self.send(frames.WINDOW_UPDATE, 0, 0, NUMBER.pack(self._received_bytes))
+            self._received_bytes = 0
 
-    def _partial_frame_bytes(self) -> int:
-        return len(self.http2.incoming_buffer._data)
+    def _open_window(self, stream: int, size: int) -> None:
+        if not stream:
+            self._send_window += size
+            self._wake_writers()
+        elif call := self.calls.get(stream):
+            call.send_window += size
+            call.wake_writer()
+
+    def _apply_settings(self, payload: bytes) -> None:
+        settings = dict(SETTING.iter_unpack(payload))
+        window = settings.get(frames.INITIAL_WINDOW_SIZE, self._first_send_window)
+        self._frame_bytes = settings.get(frames.MAX_FRAME_SIZE, self._frame_bytes)
+        if self._frame_bytes < frames.FIRST_FRAME_BYTES:
+            raise ProtocolError
+        if change := window - self._first_send_window:
+            for call in self.calls.values():
+                call.send_window += change
+        self._first_send_window = window
+        self.send(frames.SETTINGS, frames.ACK, 0, b"")
+        self._wake_writers()
+
+    def _send_goaway(self, last_stream: int, error: int) -> None:
+        self.send(frames.GOAWAY, 0, 0, TWO_NUMBERS.pack(last_stream, error))
 
     def _wake_writers(self) -> None:
         for call in self._writers:

@@ -118,8 +118,8 @@ def write_wheel(folder, name, version, tag="py3-none-any", requires=(), files=()
 def index(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("index")
     write_wheel(folder, "apache_tvm_ffi", TVM_FFI_VERSION)
-    write_wheel(folder, "h2", "4.9")
-    for name in ("grpcio", "hyperframe", "numpy", "pillow", "prometheus_client", "protobuf"):
+    write_wheel(folder, "hpack", "4.9")
+    for name in ("grpcio", "numpy", "pillow", "prometheus_client", "protobuf"):
         write_wheel(folder, name, "90")
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(folder))

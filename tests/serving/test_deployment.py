@@ -14,7 +14,7 @@ from tests.sdk.models import squares
 from tests.serving.helpers import encoded, install
 
 PIXELS, LABELS, _ = squares()
-OLDEST = "grpcio==1.62.0", "protobuf==4.25.0", "prometheus-client==0.20.0", "h2==4.3.0"
+OLDEST = "grpcio==1.62.0", "protobuf==4.25.0", "prometheus-client==0.20.0", "hpack==4.1.0"
 CLIENT = """
 import json, sys, serving
 model = serving.connect(sys.argv[1])

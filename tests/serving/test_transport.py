@@ -3,14 +3,16 @@
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import SimpleNamespace
 
 import grpc
 import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
-from hyperframe.frame import GoAwayFrame
+from hyperframe.frame import DataFrame, GoAwayFrame
 
+from benchmarks.serving.process import wait_for
 from benchmarks.serving.raw_client import INFER, RawClient, framed, run_until
 from sdk import InputError
 from serving.budget import Budget, Use
@@ -20,7 +22,7 @@ from serving.protocols.tensors import parsed_inference
 from serving.transport import transfers
 from serving.transport.transfers import Flow, Transfer
 from serving.wire.inference_pb2 import ModelInferRequest, ModelInferResponse
-from tests.serving.helpers import client_of, inputs, refusal, request_for
+from tests.serving.helpers import client_of, inputs, metric, refusal, request_for
 
 ONES = np.ones((1, 4), np.float32)
 REQUEST = request_for("double", x=ONES).SerializeToString()
@@ -50,6 +52,19 @@ def test_a_request_may_arrive_a_byte_at_a_time(server):
     assert client.outcomes[stream] == ("OK", "")
     reply = ModelInferResponse.FromString(bytes(client.received[stream][5:]))
     assert reply.raw_output_contents == [(2 * ONES).tobytes()]
+
+
+def test_a_peer_that_sends_past_its_window_is_cut_off(server):
+    with RawClient(server.address) as client:
+        # A watch reads one message, so what follows is never read.
+        stream = client.call("/grpc.health.v1.Health/Watch", framed(b""))
+        assert run_until([client], lambda: client.received[stream], 60)
+        client.socket.settimeout(60)
+        with suppress(ConnectionError):
+            client.socket.sendall(DataFrame(stream, bytes(1 << 20)).serialize() * 2)
+            while client.socket.recv(1024):
+                pass
+    wait_for(lambda: metric(server, "sightpack_calls_total", method="Watch", code="CANCELLED") == 1)
 
 
 def test_a_client_that_says_goodbye_still_gets_its_reply(server):

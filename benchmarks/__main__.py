@@ -11,6 +11,7 @@ from benchmarks.application import report_application
 from benchmarks.arguments import default_corpus, make_kept_folder, positive
 from benchmarks.catalogue import CATALOGUE, Absent, Entry
 from benchmarks.dynamic_shapes import compile_for_one_size
+from benchmarks.footprint import compile_for_three_targets
 from benchmarks.int8 import quantize_subject, report_int8
 from benchmarks.pipeline import report_pipeline
 from benchmarks.scaling import compile_larger, report_scaling
@@ -29,6 +30,7 @@ PARTS = (
     "scaling",
     "int8",
     "footprint",
+    "targets",
     "accuracy",
     "symbolic",
     "memory",
@@ -100,6 +102,8 @@ def main() -> None:
                 compile_larger(subject)
             for subject in chosen("int8"):
                 quantize_subject(subject, arguments.corpus)
+            for subject in chosen("targets"):
+                compile_for_three_targets(subject)
             for subject in chosen("symbolic"):
                 compile_for_one_size(subject)
             return
@@ -118,7 +122,9 @@ def main() -> None:
         if some := chosen("int8"):
             report_int8(some, arguments.corpus, threads, rounds)
         if some := chosen("footprint"):
-            reports.report_footprint(some[0], max(threads), rounds, Path(folder))
+            reports.report_footprint(some, max(threads), rounds, Path(folder))
+        if some := chosen("targets"):
+            reports.report_targets(some)
         if some := chosen("accuracy"):
             reports.report_accuracy(some, arguments.corpus)
         if some := chosen("symbolic"):

@@ -38,6 +38,8 @@ class Entry:
     # The dynamic height and width of this model must be multiples of this.
     stride: int = 1
     tuned_pipeline: type[TunedDetector] | None = None
+    # `speed` gives a mean for each group, as well as for all models.
+    group: str | None = None
 
 
 def kept_file(path: Path, write: Callable[[Path], object]) -> Path:
@@ -54,7 +56,7 @@ def skeleton(filename: str, corpus: Path, folder: Path) -> Path:
 
     def write(path: Path) -> None:
         if path.suffix == ".pb":
-            _require("tensorflow", "tensorflow")
+            _require("-e '.[tensorflow]'", "tensorflow")
         _run_python(_in_corpus("fill_skeleton.py", corpus), path.stem, path.parent)
 
     return kept_file(folder / filename, write)
@@ -96,7 +98,7 @@ def _tiny_yolov3(corpus: Path, folder: Path) -> Path:
 
 def _slim(name: str, side: int, corpus: Path, folder: Path) -> Path:
     def write(path: Path) -> None:
-        _require("tensorflow", "tensorflow", "tf2onnx")
+        _require("-e '.[tensorflow]'", "tensorflow", "tf2onnx")
         source = skeleton(f"{name}.pb", corpus, folder)
         _run_python("-m", "benchmarks.exports", source, path, side, side)
 
@@ -105,8 +107,16 @@ def _slim(name: str, side: int, corpus: Path, folder: Path) -> Path:
 
 def _hub(name: str, repository: str, size: tuple[int, int], corpus: Path, folder: Path) -> Path:
     def write(path: Path) -> None:
-        _require("hub,torch", "transformers", "torch", "onnxscript")
+        _require("-e '.[hub,torch]'", "transformers", "torch", "onnxscript")
         _run_python("-m", "benchmarks.exports", f"hf://{repository}", path, *size)
+
+    return kept_file(folder / f"{name}.onnx", write)
+
+
+def _stock(library: str, name: str, side: int, corpus: Path, folder: Path) -> Path:
+    def write(path: Path) -> None:
+        _require(f"-e '.[torch]' {library}", library, "torch", "onnxscript")
+        _run_python("-m", "benchmarks.stock_exports", library, name, path, side)
 
     return kept_file(folder / f"{name}.onnx", write)
 
@@ -117,9 +127,9 @@ def _in_corpus(name: str, corpus: Path, folder: Path | None = None) -> Path:
     return corpus / name
 
 
-def _require(extras: str, *modules: str) -> None:
+def _require(requirements: str, *modules: str) -> None:
     if not all(map(importlib.util.find_spec, modules)):
-        raise Absent(f"making it needs `pip install -e '.[{extras}]'`")
+        raise Absent(f"making it needs `pip install {requirements}`")
 
 
 def _run_python(*arguments: object) -> None:
@@ -129,39 +139,53 @@ def _run_python(*arguments: object) -> None:
         raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr}")
 
 
+_TIMED = ("speed", "footprint")
+_classic = partial(Entry, parts=_TIMED, group="classic")
+_recent = partial(Entry, parts=_TIMED, group="recent")
+_torchvision = partial(partial, _stock, "torchvision")
+
 CATALOGUE = {
-    "resnet50": Entry("ResNet-50", _resnet, ("speed", "scaling", "int8", "footprint")),
+    "resnet50": _classic("ResNet-50", _resnet, parts=(*_TIMED, "targets", "scaling", "int8")),
     "resnet50-open": Entry("ResNet-50, dynamic shapes", _dynamic_resnet, ("symbolic", "memory")),
-    "mobilenet-v2": Entry("MobileNetV2", partial(_slim, "mobilenet_v2", 224), ("speed",)),
-    "inception-v4-onnx": Entry("Inception v4", partial(_slim, "inception_v4", 299), ("speed",)),
-    "yolox": Entry(
+    "mobilenet-v2": _classic("MobileNetV2", partial(_slim, "mobilenet_v2", 224)),
+    "inception-v4-onnx": _classic("Inception v4", partial(_slim, "inception_v4", 299)),
+    "yolox": _classic(
         "YOLOX-nano",
         partial(_in_corpus, "models/yolox_nano.onnx"),
-        ("speed", "pipeline", "application", "serving", "budget", "scaling", "accuracy"),
+        parts=(*_TIMED, "pipeline", "application", "serving", "budget", "scaling", "accuracy"),
         white=255.0,
         plain_pipeline=PlainYolox,
         tuned_pipeline=TunedYolox,
     ),
-    "yolov8": Entry(
+    "yolov8": _classic(
         "YOLOv8n",
         partial(_in_corpus, "models/yolov8n.onnx"),
-        ("speed", "pipeline", "int8", "accuracy"),
+        parts=(*_TIMED, "pipeline", "int8", "accuracy"),
         plain_pipeline=PlainYolov8,
         tuned_pipeline=TunedYolov8,
     ),
-    "yolo11-seg": Entry(
+    "yolo11-seg": _classic(
         "YOLO11n-seg",
         partial(_in_corpus, "models/yolo11n-seg.onnx"),
-        ("speed", "accuracy"),
+        parts=(*_TIMED, "targets", "accuracy"),
         plain_pipeline=PlainYolov8Masks,
     ),
-    "mask-rcnn": Entry("Mask R-CNN", mask_rcnn, ("speed",)),
+    "mask-rcnn": _classic("Mask R-CNN", mask_rcnn),
+    "yolo11": _recent("YOLO11n", partial(_stock, "ultralytics", "yolo11n", 640)),
+    "yolo26": _recent("YOLO26n", partial(_stock, "ultralytics", "yolo26n", 640)),
+    "segformer": _recent("SegFormer-B0", partial(_stock, "transformers", "segformer_b0", 512)),
+    "efficientnet": _recent("EfficientNet-B0", _torchvision("efficientnet_b0", 224)),
+    "mobilenet-v3": _recent("MobileNetV3", _torchvision("mobilenet_v3_large", 224)),
+    "lr-aspp": _recent("LR-ASPP", _torchvision("lraspp_mobilenet_v3_large", 520)),
+    "convnext": _recent("ConvNeXt-T", _torchvision("convnext_tiny", 224)),
+    "swin": _recent("Swin-T", _torchvision("swin_t", 224)),
+    "dinov2": _recent("DINOv2-S", partial(_hub, "dinov2", "facebook/dinov2-small", (224, 224))),
     "vit": Entry(
-        "ViT-B/16", partial(_hub, "vit", "google/vit-base-patch16-224", (224, 224)), ("speed",)
+        "ViT-B/16", partial(_hub, "vit", "google/vit-base-patch16-224", (224, 224)), _TIMED
     ),
-    "detr": Entry("DETR", partial(_hub, "detr", "facebook/detr-resnet-50", (480, 640)), ("speed",)),
+    "detr": Entry("DETR", partial(_hub, "detr", "facebook/detr-resnet-50", (480, 640)), _TIMED),
     "tiny-yolov3": Entry(
-        "Synthetic tiny YOLOv3", _tiny_yolov3, ("speed", "symbolic", "memory"), stride=32
+        "Synthetic tiny YOLOv3", _tiny_yolov3, (*_TIMED, "symbolic", "memory"), stride=32
     ),
     "tf-mask-rcnn": Entry(
         "Object Detection API Mask R-CNN skeleton",

@@ -1,4 +1,4 @@
-"""Load time and memory, in fresh processes of an environment that has only the two runtimes."""
+"""What a model takes on disk and in memory, and how long a fresh process takes to load it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,17 @@ import numpy as np
 
 from benchmarks import ROOT
 from benchmarks.speed import ONNX_RUNTIME, OURS
-from benchmarks.subjects import Subject
+from benchmarks.subjects import Subject, compile_subject
+
+
+def compile_for_three_targets(subject: Subject) -> Subject:
+    package = subject.package.with_stem(f"{subject.package.stem}-targets")
+    targets = ["x86-64-v3", "x86-64-v4", "aarch64"]
+    return compile_subject(subject.entry, subject.source, package, targets=targets)
+
+
+def file_megabytes(path: Path) -> float:
+    return path.stat().st_size / 1e6
 
 
 def make_runtime_environment(folder: Path) -> Path:
@@ -34,8 +44,9 @@ def measure_footprint(
     loads = {OURS: ("sdk", subject.package), ONNX_RUNTIME: ("onnxruntime", subject.source)}
     samples: dict[str, list[dict[str, float]]] = {name: [] for name in loads}
     for _ in range(rounds + 1):
-        for name, load in loads.items():
-            samples[name].append(json.loads(_output(python, "-I", script, *load, inputs, threads)))
+        for name, (module, file) in loads.items():
+            printed = _output(python, "-I", script, module, file, inputs, threads)
+            samples[name].append({"file MB": file_megabytes(file), **json.loads(printed)})
     # The first round only brings the files into the page cache.
     return {
         name: {figure: statistics.median(run[figure] for run in runs[1:]) for figure in runs[0]}

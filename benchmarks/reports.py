@@ -17,7 +17,12 @@ from benchmarks.dynamic_shapes import (
     compile_for_one_size,
     resident_megabytes,
 )
-from benchmarks.footprint import make_runtime_environment, measure_footprint
+from benchmarks.footprint import (
+    compile_for_three_targets,
+    file_megabytes,
+    make_runtime_environment,
+    measure_footprint,
+)
 from benchmarks.plain_pipeline import PlainYolov8Masks
 from benchmarks.speed import ONNX_RUNTIME, OPENVINO, OURS
 from benchmarks.subjects import Subject
@@ -35,16 +40,27 @@ def report_machine() -> None:
     )
 
 
-def report_footprint(subject: Subject, threads: int, rounds: int, folder: Path) -> None:
+def report_footprint(subjects: Sequence[Subject], threads: int, rounds: int, folder: Path) -> None:
     python = make_runtime_environment(folder / "runtime")
-    figures = measure_footprint(subject, python, threads, max(1, rounds // 2))
-    title = (
-        f"{subject.entry.name} in fresh processes of a runtime-only environment, threads {threads}."
+    start_table(
+        f"Medians over fresh processes of a runtime-only environment, threads {threads}.",
+        *("Model", "Figure", OURS, ONNX_RUNTIME, "Ratio"),
     )
-    start_table(title, "Median", OURS, ONNX_RUNTIME, "Ratio")
-    for figure, ours in figures[OURS].items():
-        theirs = figures[ONNX_RUNTIME][figure]
-        print_row(figure, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}")
+    for subject in subjects:
+        figures = measure_footprint(subject, python, threads, max(1, rounds // 2))
+        for figure, ours in figures[OURS].items():
+            theirs = figures[ONNX_RUNTIME][figure]
+            cells = f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"
+            print_row(subject.entry.name, figure, *cells)
+
+
+def report_targets(subjects: Sequence[Subject]) -> None:
+    packages = [(subject, compile_for_three_targets(subject)) for subject in subjects]
+    start_table("Package MB.", "Model", "Source", "One target", "Three", "Each further one")
+    for subject, several in packages:
+        source, one, three = map(file_megabytes, (subject.source, subject.package, several.package))
+        sizes = source, one, three, (three - one) / 2
+        print_row(subject.entry.name, *(f"{size:.2f}" for size in sizes))
 
 
 def report_accuracy(subjects: Sequence[Subject], corpus: Path) -> None:

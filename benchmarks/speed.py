@@ -65,7 +65,7 @@ def fastest(candidates: Mapping[str, Call], rounds: int) -> tuple[str, Call]:
 def report_speed(
     subjects: Sequence[Subject], thread_counts: Sequence[int], rounds: int, chart: Path | None
 ) -> None:
-    """Print a row for each model and thread count, then the geometric mean of all models."""
+    """Print a row for each model and thread count, then the geometric means."""
     columns = (
         *("Model", "Threads", OURS, *_BASELINES),
         *(f"Ratio to {baseline}" for baseline in ("the faster", *_BASELINES)),
@@ -97,8 +97,7 @@ def report_speed(
             ratios.setdefault(name, {})[threads] = speed.ratio_to_faster_baseline
             notes.append((name, threads, *speed.settings.values()))
 
-    if len(ratios) > 1:
-        name, rows = f"{MEAN} of {len(ratios)}", list(ratios.values())
+    for name, rows in _rows_of_means(subjects, ratios).items():
         ratios[name] = {n: statistics.geometric_mean(row[n] for row in rows) for n in thread_counts}
         for threads, mean in ratios[name].items():
             cells = {"Model": name, "Threads": threads, "Ratio to the faster": f"{mean:.2f}"}
@@ -108,3 +107,15 @@ def report_speed(
         print_row(*note)
     if chart is not None:
         chart.write_text(ratio_chart(ratios))
+
+
+def _rows_of_means(
+    subjects: Sequence[Subject], ratios: Mapping[str, dict[int, float]]
+) -> dict[str, list[dict[int, float]]]:
+    """Return the ratios that each mean covers, by its name: each group's, and then all."""
+    groups: dict[str, list[dict[int, float]]] = {}
+    for entry in (subject.entry for subject in subjects if subject.entry.group):
+        groups.setdefault(f" {entry.group}", []).append(ratios[entry.name])
+    if sum(map(len, groups.values())) < len(ratios) or len(groups) > 1:
+        groups[""] = list(ratios.values())
+    return {f"{MEAN} of {len(rows)}{name}": rows for name, rows in groups.items() if len(rows) > 1}

@@ -91,15 +91,15 @@ def test_the_command_compares_three_engines_on_a_given_model(small_classifier):
     command = [sys.executable, "-m", "benchmarks", small_classifier, "--rounds", 1]
     rows = [line.strip("| ").split(" | ") for line in run(*command, cwd=ROOT).splitlines()]
     speeds = [
-        [float(cell) for cell in row[1:]] for row in rows if row[0] == "small.onnx" and len(row) > 4
+        [float(cell) for cell in row[1:]] for row in rows if row[0] == "small.onnx" and len(row) > 5
     ]
     assert [row[0] for row in speeds] == [1, 2]
     for *_, to_onnxruntime, to_openvino, our_error, openvino_error, seconds, megabytes in speeds:
         assert min(to_onnxruntime, to_openvino, seconds) > 0
         assert megabytes > 100, "the compiler's imports alone take more"
         assert max(our_error, openvino_error) <= 1e-4
-    (held,) = [row for row in rows if row[0] == "held MB"]
-    assert float(held[3]) == pytest.approx(float(held[1]) / float(held[2]), rel=0.05)
+    (held,) = [row for row in rows if row[:2] == ["small.onnx", "held MB"]]
+    assert float(held[4]) == pytest.approx(float(held[2]) / float(held[3]), rel=0.05)
 
 
 def test_a_slow_engine_gets_one_call_a_round_after_its_first(clock):
@@ -128,6 +128,18 @@ def test_the_mean_and_the_chart_hold_each_ratio_to_the_faster_baseline(
     assert [row[5] for row in rows] == ratios
     texts = ElementTree.parse(tmp_path / "chart.svg").findall("{*}text[@font-size='10']")
     assert [text.text for text in texts] == ratios[::2] + ratios[1::2]
+
+
+def test_each_group_of_models_has_its_own_mean(monkeypatch, capsys):
+    def measured(subject, threads, rounds):
+        return Speed({OURS: float(subject.entry.name), ONNX_RUNTIME: 1}, {}, {})
+
+    monkeypatch.setattr(speed, "measure_speed", measured)
+    groups = {"1": "old", "2": "new", "4": "old", "8": "new", "16": None}
+    entries = [Entry(name, None, (), group=group) for name, group in groups.items()]
+    speed.report_speed([Subject(entry, None, None, 0, 0) for entry in entries], [1], 1, None)
+    means = re.findall(r"Geometric mean of ([\w ]+) \| 1 [ |]+([\d.]+)", capsys.readouterr().out)
+    assert means == [("2 old", "2.00"), ("2 new", "4.00"), ("5", "4.00")]
 
 
 def test_a_kept_package_is_made_again_only_when_its_source_or_options_change(monkeypatch, tmp_path):

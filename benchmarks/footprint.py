@@ -19,7 +19,7 @@ from benchmarks.subjects import Subject, compile_subject
 def compile_for_three_targets(subject: Subject) -> Subject:
     package = subject.package.with_stem(f"{subject.package.stem}-targets")
     targets = ["x86-64-v3", "x86-64-v4", "aarch64"]
-    return compile_subject(subject.entry, subject.source, package, targets=targets)
+    return compile_subject(subject.entry, subject.source, package, target=targets)
 
 
 def file_megabytes(path: Path) -> float:

@@ -12,7 +12,7 @@ from compiler.build import Build, build, built_variant
 from compiler.codegen.bytecode.choice import choose_executor
 from compiler.errors import BrokenModelError, VerificationError
 from compiler.lowering.graph import lower_graph
-from compiler.lowering.operators.convolution import uses_winograd
+from compiler.lowering.operators.winograd import uses_winograd
 from compiler.lowering.program import Program
 from compiler.lowering.schedules import disable_winograd
 from compiler.quantize.precisions import FP32, Precision, PreparedModel

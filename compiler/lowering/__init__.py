@@ -4,6 +4,7 @@ graph       `lower_graph`, the entry point.
 fusion      Groups elementwise nodes with their producer; `tir_math` evaluates their formulas.
 operators/  One function for each other operator, which chooses its kernels.
 context     `Lowering`, which those functions receive. It extends `builder`'s `ProgramBuilder`.
+packing     Puts weights in the order in which kernels read them.
 schedules   Per-layer overrides from tuning and precision checks.
 placement   Writes results directly into their Concat or model output.
 residency   Splits a GPU program between the host and the device, and inserts the copies.

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Concatenate, ParamSpec
@@ -111,6 +111,15 @@ class Lowering(ProgramBuilder):
         """Return a view's contents if they are known at compile time, and otherwise None."""
         flat = self.program.constants.get(view.storage)
         return None if flat is None or view.symbols else view.read(flat)
+
+    def is_constant(self, view: View) -> bool:
+        """Return whether a view's contents are the same in every call."""
+        return self.array(view) is not None
+
+    @contextmanager
+    def at_load(self, *operands: View) -> Iterator[None]:
+        """Run the block's kernels once, while the model loads, if the operands are constant."""
+        yield
 
     def result(self, value: ir.Value, order: Sequence[int]) -> View:
         """Return memory for a kernel's output, preferably with its axes in this order."""

@@ -1,4 +1,4 @@
-"""Direct convolution in floats: choosing its tiles, packing its weights, and the kernel.
+"""Direct convolution in floats: choosing its tiles, and the kernel.
 
 Grouped and transposed convolutions and matrix products run through this kernel too, as views. The
 work is blocked for each level of the memory hierarchy:
@@ -15,10 +15,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from tvm import tirx
 
 from compiler.graph.dims import Dim, ceil_div, estimate, is_static, product
@@ -115,20 +112,6 @@ def plan_convolution(
         streams_source=estimate(source.size) * itemsize > target.l1_bytes,
         streams_output=estimate(output.size) * itemsize > target.l1_bytes,
     )
-
-
-def pack_weights(weights: NDArray[Any], plan: ConvolutionPlan) -> NDArray[Any]:
-    """Pack ``(*batch, filters, channels, rows, columns)`` as ``(*batch, panels, k, panel)``.
-
-    The reduction axis k is in the order in which the kernel reads it: chunk, row, column, channel.
-    """
-    *batch, filters, channels, rows, columns = weights.shape
-    panels = -(-filters // plan.panel)
-    padded = np.zeros((*batch, panels * plan.panel, channels, rows, columns), weights.dtype)
-    padded[..., :filters, :, :, :] = weights
-    blocked = padded.reshape(-1, plan.panel, channels // plan.chunk, plan.chunk, rows * columns)
-    steps = channels * rows * columns
-    return blocked.transpose(0, 2, 4, 3, 1).reshape(*batch, panels, steps, plan.panel)
 
 
 def _choose_tile(target: Target, width: Dim, filter_vectors: int) -> tuple[int, int]:
@@ -323,7 +306,7 @@ def convolution(
     """Build the kernel.
 
     Source and output are ``(*batch, height, width, channels)``, and the weights come from
-    `pack_weights`.
+    `compiler.lowering.packing.pack_panels`.
     """
     kernel = KernelBuilder("convolution", target)
     _Convolution(kernel, plan, source, weights, epilogue).write()

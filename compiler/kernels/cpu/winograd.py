@@ -1,4 +1,4 @@
-"""Winograd convolution: choosing a tile size by cost, transforming the weights, and the kernel.
+"""Winograd convolution: choosing a tile size by cost, and the kernel.
 
 A *tile* is a small rectangle of outputs. The kernel transforms each tile's inputs, multiplies them
 by the transformed weights, and transforms the sums back, all while they are in the cache. Each
@@ -9,10 +9,6 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from compiler.graph.dims import Dim, ceil_div, estimate, is_static, round_up
 from compiler.kernels.builder import Kernel, KernelBuilder, product_of
@@ -126,21 +122,6 @@ def direct_cost(target: Target, source: View, output: View, window: Window2D) ->
     return _cost_with_weight_traffic(target, weights * pixels * _DIRECT_COST, weights, 1)
 
 
-def pack_winograd_weights(weights: NDArray[Any], plan: WinogradPlan) -> NDArray[np.float32]:
-    """Transform the weights, and pack them in the order in which the kernel reads them.
-
-    ``(filters, channels, rows, columns)`` becomes ``(panels, products, channels, panel)``.
-    """
-    filters, channels = weights.shape[:2]
-    matrix = np.kron(*(axis.algorithm.filter_transform for axis in plan.axes))
-    packed = np.zeros((ceil_div(filters, plan.panel), len(matrix), channels, plan.panel), "float32")
-    for number, panel in enumerate(packed):
-        part = weights[number * plan.panel : (number + 1) * plan.panel]
-        flat = part.transpose(2, 3, 1, 0).reshape(matrix.shape[1], -1)
-        panel[..., : len(part)] = (matrix @ flat).reshape(-1, channels, len(part))
-    return packed
-
-
 def _tilings(window_axis: WindowAxis) -> list[TiledAxis]:
     if window_axis.stride > _MAX_STRIDE or (window_axis.stride > 1 and window_axis.dilation > 1):
         return []
@@ -205,8 +186,8 @@ def winograd_convolution(
 ) -> Kernel:
     """Build the kernel.
 
-    Source and output are ``(batch, height, width, channels)``, and the weights come from
-    `pack_winograd_weights`.
+    Source and output are ``(batch, height, width, channels)``, and the transformed weights are
+    ``(panels, products, channels, panel)``.
     """
     kernel = KernelBuilder(WINOGRAD_KERNEL, target)
     _Winograd(kernel, plan, source, weights, epilogue).write()

@@ -1,4 +1,4 @@
-"""Conv, ConvTranspose and MatMul, and the choice of a kernel for each.
+"""Conv and ConvTranspose, and the choice of a kernel for each.
 
 A Conv is first offered for fusion with its neighbours (`separable`). Otherwise it gets the first
 kernel that applies: depthwise, Winograd, the GPU's implicit GEMM, or direct convolution.
@@ -17,22 +17,10 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from compiler.errors import UnsupportedFormError
-from compiler.graph.dims import Dim, ceil_div, is_static, product, round_up
-from compiler.graph.values import attribute, constant_of, kind_of, optional_operand, shape_of
+from compiler.graph.dims import ceil_div, is_static, product
+from compiler.graph.values import attribute, constant_of, kind_of, optional_operand
 from compiler.kernels.builder import KernelBuilder
-from compiler.kernels.cpu.convolution import (
-    ConvolutionPlan,
-    convolution,
-    pack_weights,
-    plan_convolution,
-)
-from compiler.kernels.cpu.winograd import (
-    WINOGRAD_KERNEL,
-    direct_cost,
-    pack_winograd_weights,
-    winograd_convolution,
-    winograd_plans,
-)
+from compiler.kernels.cpu.convolution import convolution, plan_convolution
 from compiler.kernels.epilogue import Epilogue
 from compiler.kernels.expressions import Expr, cast
 from compiler.kernels.gpu.builder import NeedsHostError
@@ -44,7 +32,8 @@ from compiler.lowering.context import Lowering
 from compiler.lowering.operators.registry import lowers
 from compiler.lowering.operators.separable import try_separable
 from compiler.lowering.operators.windows import as_planes, groups_first, image_operands, window_of
-from compiler.lowering.program import Program, all_kernels
+from compiler.lowering.operators.winograd import try_winograd
+from compiler.lowering.packing import dense, pack_panels
 
 
 @lowers("Conv", takes_epilogue=True)
@@ -133,7 +122,7 @@ def _convolve(
     min_tiled = _MIN_GPU_TILED_FILTERS if _follows_gpu_rules(lowering) else lanes
     if groups > 1 and channels == 1 and filters < min_tiled:
         for number in range(filters):
-            depthwise_weights = _dense(lowering, weights.slice(1, number, 1).transpose((3, 4, 0)))
+            depthwise_weights = dense(lowering, weights.slice(1, number, 1).transpose((3, 4, 0)))
             part = epilogue.map(
                 partial(View.slice, axis=3, start=number, count=groups, step=filters)
             )
@@ -141,14 +130,14 @@ def _convolve(
         return
 
     allows_winograd = groups == 1 and not _follows_gpu_rules(lowering)
-    if allows_winograd and _try_winograd(lowering, source, weights, window, epilogue):
+    if allows_winograd and try_winograd(lowering, source, weights, window, epilogue):
         return
 
     by_group = partial(groups_first, groups)
-    _launch_direct(lowering, by_group(source), weights, window, epilogue.map(by_group))
+    launch_direct(lowering, by_group(source), weights, window, epilogue.map(by_group))
 
 
-def _launch_direct(
+def launch_direct(
     lowering: Lowering, source: View, weights: View, window: Window2D, epilogue: Epilogue
 ) -> None:
     """Launch the GPU's convolution kernel, or else the CPU's direct one.
@@ -167,65 +156,11 @@ def _launch_direct(
     if _try_gpu(lowering, source, weights, window, epilogue):
         return
     plan = plan_convolution(lowering.host, source, epilogue.output, window)
-    packed = _pack(lowering, weights, plan)
+    packed = pack_panels(lowering, weights, plan.panel, plan.chunk)
     while packed.rank < source.rank:
         packed = packed.insert_axis(batch)
     packed = lowering.broadcast(packed, (*source.shape[:-3], *packed.shape[-3:]))
     lowering.launch(convolution(lowering.host, plan, source, packed, epilogue))
-
-
-def _pack(lowering: Lowering, weights: View, plan: ConvolutionPlan) -> View:
-    """Pack weights for the direct kernel: now if they are constant, and otherwise at run time."""
-    known = lowering.array(weights)
-    if known is not None:
-        return lowering.constant(pack_weights(known, plan))
-    *batch, filters, channels, rows, columns = weights.shape
-    first = len(batch)
-    chunks: Dim = 1 if channels == plan.chunk else channels // plan.chunk
-    padded = round_up(filters, plan.panel)
-    steps = View.allocate(weights.dtype, (*batch, chunks, rows, columns, plan.chunk, padded))
-    order = (*range(first), *(first + axis for axis in (1, 3, 4, 2, 0)))
-    chunked = weights.split(first + 1, (chunks, plan.chunk)).transpose(order)
-    lowering.copy(chunked, steps.slice(first + 4, 0, filters))
-    lowering.clear(steps.slice(first + 4, filters, padded - filters))
-    matrix = collapse([steps], first, first + 4)[0]
-    panels = matrix.split(first + 1, (ceil_div(filters, plan.panel), plan.panel))
-    return panels.transpose((*range(first), first + 1, first, first + 2))
-
-
-def _dense(lowering: Lowering, view: View) -> View:
-    known = lowering.array(view)
-    if known is not None:
-        return lowering.constant(known)
-    return lowering.dense_copy(view)
-
-
-@lowers("MatMul", takes_epilogue=True)
-def lower_matmul(lowering: Lowering, node: ir.Node) -> None:
-    """Lower to a pointwise convolution whose pixels are the rows of the left operand."""
-    left, right = map(lowering.view, node.inputs)
-    epilogue = lowering.epilogue(range(len(shape_of(node.outputs[0]))))
-    if right.rank == 1:
-        right = right.insert_axis(1)
-        epilogue = epilogue.map(lambda view: view.insert_axis(view.rank))
-    if left.rank == 1:
-        left = left.insert_axis(0)
-        epilogue = epilogue.map(lambda view: view.insert_axis(view.rank - 1))
-
-    inner = right.shape[-2] if is_static(right.shape[-2]) else left.shape[-1]
-    left = lowering.match(left, (*left.shape[:-1], inner))
-    right = lowering.match(right, (*right.shape[:-2], inner, right.shape[-1]))
-    if inner == 0:
-        zero = lowering.constant(np.zeros((), left.dtype))
-        left = zero.broadcast((*left.shape[:-1], 1))
-        right = zero.broadcast((*right.shape[:-2], 1, right.shape[-1]))
-    left = lowering.broadcast(left, (*epilogue.output.shape[:-1], left.shape[-1]))
-    while 2 < right.rank < left.rank:
-        right = right.insert_axis(0)
-    rank = right.rank
-    filters = right.transpose((*range(rank - 2), rank - 1, rank - 2))
-    weights = filters.insert_axis(rank).insert_axis(rank)
-    _launch_direct(lowering, left, weights, POINTWISE, epilogue)
 
 
 # On a GPU, a depthwise convolution with this many filters per channel uses the dense kernel.
@@ -280,7 +215,7 @@ def _fit_fp16(weights: NDArray[Any]) -> bool:
 def _try_gpu(
     lowering: Lowering, source: View, weights: View, window: Window2D, epilogue: Epilogue
 ) -> bool:
-    """Launch the GPU kernel if it applies, and return whether it did. See `_launch_direct`."""
+    """Launch the GPU kernel if it applies, and return whether it did. See `launch_direct`."""
     gpu = lowering.target.gpu
     if gpu is None or source.dtype != "float32":
         return False
@@ -298,37 +233,3 @@ def _try_gpu(
     except NeedsHostError:
         return False
     return True
-
-
-def _try_winograd(
-    lowering: Lowering, source: View, weights: View, window: Window2D, epilogue: Epilogue
-) -> bool:
-    """Launch a Winograd kernel if the schedule selects one, and return whether it did.
-
-    Weights are ``(1, filters, channels, rows, columns)``.
-    """
-    target, rank = lowering.host, lowering.schedule.winograd
-    plans = winograd_plans(target, source, epilogue.output, window)
-    known = lowering.array(weights) if plans else None
-    if rank is None or known is None or _needs_direct(known):
-        return False
-    direct = direct_cost(target, source, epilogue.output, window)
-    candidates = sorted([None, *plans], key=lambda plan: plan.cost if plan else direct)
-    plan = candidates[min(rank, len(candidates) - 1)]
-    if plan is not None:
-        packed = lowering.constant(pack_winograd_weights(known[0], plan))
-        lowering.launch(winograd_convolution(target, plan, source, packed, epilogue))
-    return plan is not None
-
-
-def uses_winograd(program: Program) -> bool:
-    """Return whether any layer of the program uses a Winograd kernel."""
-    return any(kernel.name == WINOGRAD_KERNEL for kernel in all_kernels(program.steps))
-
-
-def _needs_direct(weights: NDArray[Any]) -> bool:
-    """Return whether weights rule out Winograd: they are all integers, or not all finite.
-
-    Models that hold integers in floats rely on exact sums.
-    """
-    return bool((weights == np.rint(weights)).all() or not np.isfinite(weights).all())

@@ -8,7 +8,7 @@ import pytest
 from compiler import compile_model
 from compiler.kernels.cpu.winograd_transforms import MAX_POINTS, algorithm
 from compiler.lowering import context
-from compiler.lowering.operators import convolution as lowered
+from compiler.lowering.operators import winograd as lowered
 from compiler.lowering.schedules import Schedule
 from sdk import load_model
 from tests.compiler.operators.draws import between, chance, pick

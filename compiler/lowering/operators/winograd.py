@@ -1,0 +1,57 @@
+"""Chooses between Winograd's algorithms and direct convolution."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from compiler.kernels.cpu.winograd import (
+    WINOGRAD_KERNEL,
+    direct_cost,
+    winograd_convolution,
+    winograd_plans,
+)
+from compiler.kernels.epilogue import Epilogue
+from compiler.kernels.views import View
+from compiler.kernels.window import Window2D
+from compiler.lowering.context import Lowering
+from compiler.lowering.packing import pack_panels
+from compiler.lowering.program import Program, all_kernels
+
+
+def try_winograd(
+    lowering: Lowering, source: View, weights: View, window: Window2D, epilogue: Epilogue
+) -> bool:
+    """Launch a Winograd kernel if the schedule selects one, and return whether it did.
+
+    Weights are ``(1, filters, channels, rows, columns)``.
+    """
+    target, rank = lowering.host, lowering.schedule.winograd
+    plans = winograd_plans(target, source, epilogue.output, window)
+    known = lowering.array(weights) if plans else None
+    if rank is None or known is None or _needs_direct(known):
+        return False
+    direct = direct_cost(target, source, epilogue.output, window)
+    candidates = sorted([None, *plans], key=lambda plan: plan.cost if plan else direct)
+    plan = candidates[min(rank, len(candidates) - 1)]
+    if plan is not None:
+        matrix = np.kron(*(axis.algorithm.filter_transform for axis in plan.axes))
+        packed = pack_panels(lowering, weights.transpose((1, 2, 3, 4)), plan.panel, None, matrix)
+        packed = packed.split(1, (len(matrix), source.shape[-1]))
+        lowering.launch(winograd_convolution(target, plan, source, packed, epilogue))
+    return plan is not None
+
+
+def uses_winograd(program: Program) -> bool:
+    """Return whether any layer of the program uses a Winograd kernel."""
+    return any(kernel.name == WINOGRAD_KERNEL for kernel in all_kernels(program.steps))
+
+
+def _needs_direct(weights: NDArray[Any]) -> bool:
+    """Return whether weights rule out Winograd: they are all integers, or not all finite.
+
+    Models that hold integers in floats rely on exact sums.
+    """
+    return bool((weights == np.rint(weights)).all() or not np.isfinite(weights).all())

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from compiler.backend import Backend, Contents, Job
 from compiler.build import tensor_specs
+from compiler.codegen.objects import reusing_objects
 from compiler.dump import Dump
 from compiler.frontends import Source, load_source
 from compiler.options import Options
@@ -22,6 +23,7 @@ from sdk.base.text import printable
 from sdk.package.writing import write_package
 
 
+@reusing_objects()
 def run_pipeline(options: Options, backends: Sequence[Backend], progress: Progress) -> None:
     """Compile the model with each back end in turn, and write the package."""
     first, *others = backends

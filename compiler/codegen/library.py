@@ -2,50 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import tvm
-from tvm import tirx
 from tvm.relax import vm_build
 from tvm.runtime import _ffi_api
-from tvm.tirx import compilation_pipeline
 
 from compiler.codegen.bytecode.executable import Executable
 from compiler.codegen.gpu.plugin import plugin_object
 from compiler.codegen.linker import link
+from compiler.codegen.objects import kernel_objects, object_code
 from compiler.targets import Target
-from sdk.base.files import memory_file
-
-_PIPELINE = "sightpack"
 
 
 def build_library(executable: Executable, target: Target) -> bytes:
     """Return the shared library's bytes. For a GPU target, it includes the plug-in."""
-    # The SDK checks every argument, so `_tir_pipeline` drops TVM's checks, which would double the
-    # compile time.
-    with tvm.transform.PassContext(opt_level=2):
-        # `relax.build` accepts only Relax functions, which cannot loop.
-        linked = vm_build._vmlink(
-            executable.bytecode, llvm_target(target), executable.kernels, tir_pipeline=_PIPELINE
-        )
-        objects = [_object_code(module) for module in _llvm_modules(linked.mod)]
+    machine = llvm_target(target)
+    objects = [*kernel_objects(executable.kernels, machine), _bytecode_object(executable, machine)]
     if target.gpu:
         objects.append(plugin_object(target.gpu.backend, target.architecture))
     return link(objects)
 
 
-def _llvm_modules(root: Any) -> list[Any]:
-    """Return the modules of the kernels and the bytecode, as TVM's `export_library` would."""
-    kernels = root._collect_dso_modules()
-    description = kernels[-1].get_function("_get_target_string")()
-    return [*kernels, _ffi_api.ModulePackImportsToLLVM(root, False, description, "")]
-
-
-def _object_code(module: Any) -> bytes:
-    """Write an object file in memory, because LLVM aborts the process if the disk is full."""
-    with memory_file() as path:
-        module.write_to_file(str(path), fmt="o")
-        return path.read_bytes()
+def _bytecode_object(executable: Executable, machine: tvm.target.Target) -> bytes:
+    """Embed the bytecode, as TVM's `export_library` would. It finds the kernels by their names."""
+    # `relax.build` accepts only Relax functions, which cannot loop.
+    root = vm_build._vmlink(executable.bytecode, machine).mod
+    return object_code(_ffi_api.ModulePackImportsToLLVM(root, False, str(machine), ""))
 
 
 def llvm_target(target: Target) -> tvm.target.Target:
@@ -55,16 +36,3 @@ def llvm_target(target: Target) -> tvm.target.Target:
     return tvm.target.Target(
         {"kind": "llvm", "mtriple": triple, "mcpu": target.llvm_cpu, **extensions}
     )
-
-
-def _tir_pipeline() -> tuple[Any, Any, Any]:
-    """Return the TIR passes. Kernels are already vectorized, and need only TVM's calling ABI."""
-    passes = [tirx.transform.MakePackedAPI(), tirx.transform.SkipAssert()]
-    return (
-        tvm.ir.transform.Sequential(passes),
-        compilation_pipeline.finalize_host_passes,
-        compilation_pipeline.finalize_device_passes,
-    )
-
-
-tirx.register_tir_pipeline(_PIPELINE, _tir_pipeline)

@@ -73,9 +73,13 @@ class KernelTable:
         for name in candidates:
             if tvm_ffi.structural_equal(self._named[name], kernel.function, map_free_vars=True):
                 return name
-        candidates.append(f"{kernel.name}_{len(self._named)}")
-        self._named[candidates[-1]] = kernel.function
-        return candidates[-1]
+        # The name follows from the code, so that other builds can reuse its object file.
+        name = f"{kernel.name}_{digest % 10**6}"
+        while name in self._named:
+            name += "0"
+        candidates.append(name)
+        self._named[name] = kernel.function
+        return name
 
     def module(self) -> tvm.IRModule:
         return tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in self._named.items()})

@@ -96,7 +96,7 @@ def compile_for_boards(job: Job, options: DpuOptions) -> Contents:
         verifier = None
         if reference is not None:
             check = partial(verify_partitioned, choice.parts, dpu.plan.regions, probe, floats.run)
-            verifier = partial(_verify, job, check, floats, reference.inputs, images)
+            verifier = partial(_verify, job, check, floats, reference, images)
         variants, answer = _build_hosts(job, options, choice, dpu, verifier)
     dpu = _run_vendor_compiler(job, replace(dpu, answer=answer))
     return Contents(variants, reference, {"dpu": dpu})
@@ -176,7 +176,7 @@ def _verify(
     job: Job,
     check: Callable[[Build, Tensors], tuple[float, DpuReference]],
     floats: Executor,
-    generated: Tensors,
+    generated: Reference,
     images: Sequence[ImageFile],
     built: Build,
 ) -> tuple[float, DpuReference]:
@@ -185,9 +185,11 @@ def _verify(
         real = job.given_inputs[:1]
         if job.recipe is not None and images:
             real = [image_inputs(floats, job.recipe.preprocess, images[0])]
-        errors, answers = zip(*(check(built, feeds) for feeds in (generated, *real)), strict=True)
+        errors, answers = zip(
+            *(check(built, feeds) for feeds in (generated.inputs, *real)), strict=True
+        )
         job.progress.say(f"Relative error {max(errors):.1e} in what the CPU computes.")
-    return max(errors), answers[0]
+    return max(errors), replace(answers[0], patterns=generated.patterns)
 
 
 def _run_vendor_compiler(job: Job, built: BuiltDpu) -> BuiltDpu:

@@ -20,6 +20,7 @@ from compiler.dpu.quantized import QuantizedPart
 from compiler.dpu.trials import SimulatingWatcher
 from compiler.errors import VerificationError
 from compiler.graph.values import Array
+from compiler.verification.compaction import compact_answer, compact_region_inputs
 from compiler.verification.comparison import TOLERANCE
 from sdk.accelerators import Accelerator, Arrays, Runner
 from sdk.base.compare import relative_error
@@ -87,7 +88,8 @@ def verify_partitioned(
     for name, error in errors.items():
         if error > TOLERANCE:
             _fail(f"from the same results of the DPU, its output '{name}' is off by {error:.1e}")
-    return max(errors.values()), DpuReference(feeds, recording.inputs, actual, TOLERANCE)
+    stored = compact_region_inputs(recording.inputs), compact_answer(actual, actual, TOLERANCE)
+    return max(errors.values()), DpuReference(feeds, *stored, TOLERANCE)
 
 
 def _fail(fault: str) -> NoReturn:

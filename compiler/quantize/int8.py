@@ -37,6 +37,7 @@ from compiler.quantize.layers import IntegerWeights, layers_to_calibrate, work_o
 from compiler.quantize.rewrite import Choice, rewrite_layers
 from compiler.targets import Target, host_target
 from compiler.verification import Verdict, verify
+from compiler.verification.compaction import compact_answer
 from compiler.verification.comparison import TOLERANCE
 from compiler.verification.kernels import KernelComparison
 from compiler.verification.samples import MAX_IMAGES, image_for_one_run, image_inputs
@@ -89,6 +90,7 @@ class Int8Model:
             if job.options.verify:
                 verdict = verify(job, float_build)
                 self._generated, self._hides_scores = verdict.reference.inputs, bool(verdict.scores)
+                self._patterns = verdict.reference.patterns
         with progress.stage("Calibrating int8"), float_build.start() as floats:
             samples: list[Callable[[], Tensors]] = [
                 partial(dict, feeds) for feeds in spread(job.given_inputs, MAX_CALIBRATION_INPUTS)
@@ -124,7 +126,8 @@ class Int8Model:
             errors = [comparison.check(self._generated, answer)]
             errors += [comparison.check(feeds, executor.run(feeds)) for feeds in self._real]
         self._say(comparison.summary(len(errors)))
-        reference = Reference(self._generated, answer, TOLERANCE, target.name, self._drift)
+        outputs, limits = compact_answer(answer, answer, TOLERANCE), (target.name, self._drift)
+        reference = Reference(self._generated, outputs, TOLERANCE, *limits, patterns=self._patterns)
         scores = None
         if self._hides_scores:
             scores = scores_before_selection(self.graph, built, self._generated, is_portable=False)

@@ -5,7 +5,7 @@ have no recipe. ``comparison`` compares the tensors and ``predictions`` the deco
 ``tracing`` to read the intermediate values that ``selections`` finds. ``scores`` stores some of
 those for ``sightpack check``, and ``not_finite`` refuses a model that gives NaN. Quantized models
 have their own rules: ``layers`` for one that arrived quantized, and ``kernels`` for
-``--precision int8``.
+``--precision int8``. ``compaction`` makes the stored input and answer small.
 """
 
 from compiler.verification.comparison import TOLERANCE

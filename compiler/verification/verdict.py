@@ -17,6 +17,7 @@ import numpy as np
 from compiler.backend import Job
 from compiler.build import Build
 from compiler.errors import CompileError, VerificationError
+from compiler.verification.compaction import compact_answer, input_patterns
 from compiler.verification.comparison import TOLERANCE, Agreement, Comparison
 from compiler.verification.layers import Rewrite
 from compiler.verification.not_finite import first_nan, is_spoiled, require_sound_model
@@ -25,6 +26,7 @@ from compiler.verification.scores import Scores, scores_before_selection
 from compiler.verification.selections import is_blank, is_selection
 from sdk.base.compare import relative_error
 from sdk.base.errors import InputError
+from sdk.package.compact.pattern import Pattern
 from sdk.package.contents import Reference
 from sdk.runtime.executor import Executor, Tensors
 
@@ -116,9 +118,9 @@ class _Verification:
             )
         if not any(run.merit.is_finite for run in self._runs):
             self._check_spoiled_runs()
+        stored, patterns = self._compacted(self._run_to_store())
         errors = [run.agreement.error for run in self._runs if run.agreement]
-        count, stored, scores = len(errors), self._run_to_store(), None
-        reference = self._reference(stored)
+        count, reference, scores = len(errors), self._reference(stored, patterns), None
         if self._hides_scores(stored):
             errors.append(self._comparison.check_scores(stored.sample, stored.actual))
             may_tie = bool(self._source.quantizers) and not self._source.quantized
@@ -223,6 +225,18 @@ class _Verification:
             )
         return max(own, key=lambda run: run.merit)
 
+    def _compacted(self, run: _Run) -> tuple[_Run, dict[str, Pattern]]:
+        """Return a run that proves as much, on a likeness of the inputs that is small to store."""
+        for patterns in input_patterns(run.sample.feeds):
+            feeds = run.sample.feeds | {name: each.tensor() for name, each in patterns.items()}
+            sample = replace(run.sample, name=f"a likeness of {run.sample.name}", feeds=feeds)
+            expected = self._source_answer(sample, time_limit(self._graph))
+            if expected is not None and _merit(sample, expected) >= run.merit:
+                self._add(sample, expected)
+                if (added := self._runs[-1]).agreement and added.merit >= run.merit:
+                    return added, patterns
+        return run, {}
+
     def _hides_scores(self, run: _Run) -> bool:
         # Without a decoder, padding after NMS cannot be told from detections.
         is_unknown = run.sample.predictions is None and any(
@@ -230,9 +244,11 @@ class _Verification:
         )
         return self._selects and run.merit.is_finite and (run.merit != _BEST or is_unknown)
 
-    def _reference(self, stored: _Run) -> Reference:
+    def _reference(self, stored: _Run, patterns: dict[str, Pattern]) -> Reference:
         answer = stored.agreement.answer if stored.agreement else stored.actual
-        reference = Reference(stored.sample.feeds, answer, self._comparison.stored_tolerance)
+        outputs = compact_answer(answer, stored.actual, self._comparison.tolerance)
+        tolerance = self._comparison.stored_tolerance
+        reference = Reference(stored.sample.feeds, outputs, tolerance, patterns=patterns)
         agreed = [(run, run.agreement) for run in self._runs if run.agreement]
         # The front end for TFLite computes the same integers on every machine.
         if self._source.quantized or not any(each.is_own for _, each in agreed):

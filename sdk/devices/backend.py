@@ -15,6 +15,7 @@ from sdk.base.errors import PackageError
 from sdk.base.memory import Bytes
 from sdk.base.text import printable, quoted
 from sdk.gpu.base import GpuDevice
+from sdk.package.compact.sketch import error_against
 from sdk.package.contents import GpuCode, Reference
 from sdk.package.manifest import Manifest, Variant
 from sdk.package.reading import Package
@@ -139,7 +140,7 @@ class Backend(ABC):
                 f"that they can only be compared on its {printable(str(reference.target))} "
                 "variant. Compile the model on this machine."
             )
-        errors = {name: relative_error(outputs[name], reference.outputs[name]) for name in limits}
+        errors = {name: error_against(outputs[name], reference.outputs[name]) for name in limits}
         ok = all(errors[name] <= limit for name, limit in limits.items())
         tolerance = max(limits.values())
         ok, errors = ok and all(error <= tolerance for error in inner.values()), errors | inner

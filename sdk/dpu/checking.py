@@ -14,12 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdk.accelerators import Accelerator, Arrays, Runner
-from sdk.base.compare import relative_error
+from sdk.package.compact.residues import Residues
+from sdk.package.compact.sketch import error_against
 from sdk.package.contents import DpuReference
 from sdk.runtime.executor import Executor
 
 _MAX_INPUT_STEPS = 1
-# An input of another shape is as far off as int8 values can be.
+# An input that does not lead back to the stored one counts as far off as int8 values can be.
 _MAX_POSSIBLE_STEP = 255
 _GENERATED_DEVIATION = 32
 
@@ -40,7 +41,9 @@ class RegionCheck:
 
     def __str__(self) -> str:
         parts = []
-        if self.input_step is not None:
+        if self.input_step == _MAX_POSSIBLE_STEP:
+            parts.append("input more than one step from the stored one")
+        elif self.input_step is not None:
             parts.append(f"input's largest step from the stored one {self.input_step}")
         elif self.values is not None:
             parts.append("generated input")
@@ -115,7 +118,7 @@ class CheckedDpu(Accelerator):
         outputs = executor.run(reference.inputs) if reference else {}
         executor.call(lambda _: self._runner.compare_the_rest())
         expected = reference.outputs if reference else {}
-        errors = {name: relative_error(outputs.get(name, ()), expected[name]) for name in expected}
+        errors = {name: error_against(outputs.get(name, ()), expected[name]) for name in expected}
         tolerance = reference.tolerance if reference else None
         return DpuCheck(self.name, target, self.checks, errors, tolerance)
 
@@ -134,7 +137,7 @@ class _ComparingRunner(Runner):
 
     def run(self, region: int, inputs: Arrays, outputs: Arrays) -> None:
         check = self._checks[region]
-        stored = {name: self._stored.get(name, np.empty(0)) for name in inputs}
+        stored = {name: self._stored_input(name, array) for name, array in inputs.items()}
         if all((stored[n].shape, stored[n].dtype) == (a.shape, a.dtype) for n, a in inputs.items()):
             steps = [int(_steps(stored[name], array).max()) for name, array in inputs.items()]
             check.input_step, inputs = max(check.input_step or 0, *steps), stored
@@ -160,6 +163,12 @@ class _ComparingRunner(Runner):
 
     def close(self) -> None:
         self._closing.close()
+
+    def _stored_input(self, name: str, computed: NDArray[Any]) -> NDArray[Any]:
+        """Return the input that the compile stored, or an empty array if it cannot be had."""
+        stored = self._stored.get(name)
+        tensor = stored.recovered(computed) if isinstance(stored, Residues) else stored
+        return np.empty(0) if tensor is None else tensor
 
     def _compare(self, region: int, inputs: Arrays, outputs: Arrays) -> None:
         """Run a region both ways, and record the differences.

@@ -8,6 +8,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from sdk.base.memory import BytesLike
+from sdk.package.compact.pattern import Pattern
+from sdk.package.compact.residues import Residues
+from sdk.package.compact.sketch import Expected
 from sdk.package.manifest import ArenaPlace, DpuPlan, GpuPlan, Verification
 
 
@@ -48,7 +51,7 @@ class Reference:
     """An input, the source framework's answer to it, and the relative error allowed."""
 
     inputs: dict[str, NDArray[Any]]
-    outputs: dict[str, NDArray[Any]]
+    outputs: dict[str, Expected]
     tolerance: float
     # An int8 package stores the outputs of this variant, not the source's. Other variants round
     # differently, so they have their own tolerance for each output that can be compared at all.
@@ -58,6 +61,8 @@ class Reference:
     # NMS, and for each target the places of those tensors.
     scores: dict[str, NDArray[Any]] = field(default_factory=dict)
     score_places: dict[str, dict[str, ArenaPlace]] = field(default_factory=dict)
+    # What is written in place of the inputs that these generate.
+    patterns: dict[str, Pattern] = field(default_factory=dict)
 
     def tolerances(self, target: str) -> dict[str, float]:
         """Return the relative error allowed in each output of a variant."""
@@ -71,9 +76,11 @@ class DpuReference:
     """One run of the DPU's simulation: the model's tensors, and the input of each region."""
 
     inputs: dict[str, NDArray[Any]]
-    region_inputs: dict[str, NDArray[Any]]
-    outputs: dict[str, NDArray[Any]]
+    region_inputs: dict[str, NDArray[Any] | Residues]
+    outputs: dict[str, Expected]
     tolerance: float
+    # What is written in place of the inputs that these generate.
+    patterns: dict[str, Pattern] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

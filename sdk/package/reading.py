@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import json
-import math
 import os
 import re
 import stat
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any, BinaryIO
 
-from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from sdk.base import versions
@@ -24,10 +20,14 @@ from sdk.base.memory import Bytes
 from sdk.base.text import printable, quoted
 from sdk.package import signatures
 from sdk.package.archive import READ_ERRORS, Archive, DamageError, LimitError, sha256
+from sdk.package.compact.pattern import Pattern
+from sdk.package.compact.residues import Residues
+from sdk.package.compact.sketch import Sketch
 from sdk.package.contents import DpuReference, Reference
 from sdk.package.keys import TrustedKeys, public_keys
 from sdk.package.manifest import Manifest, Versions
 from sdk.package.signatures import SIGNATURES, Signature
+from sdk.package.tensor_files import decode
 from sdk.package.writing import MANIFEST, MANIFEST_CHECKSUM, MAX_MANIFEST_BYTES, checksum_line
 
 _HEAD_BYTES = 64
@@ -94,7 +94,9 @@ class Package:
         stored = self.manifest.reference
         if stored is None:
             return None
-        inputs, outputs, scores = self._read_tensors(stored.inputs, stored.outputs, stored.scores)
+        inputs, outputs, scores = self._read_tensors(
+            (stored.inputs, Pattern), (stored.outputs, Sketch), (stored.scores, None)
+        )
         limits = stored.tolerance, stored.target, stored.tolerances_elsewhere
         return Reference(inputs, outputs, *limits, scores, stored.score_places)
 
@@ -104,7 +106,7 @@ class Package:
         if stored is None:
             return None
         inputs, region_inputs, outputs = self._read_tensors(
-            stored.inputs, stored.region_inputs, stored.outputs
+            (stored.inputs, Pattern), (stored.region_inputs, Residues), (stored.outputs, Sketch)
         )
         return DpuReference(inputs, region_inputs, outputs, stored.tolerance)
 
@@ -113,11 +115,14 @@ class Package:
         reference = self.read_reference() or self.read_dpu_reference()
         return None if reference is None else reference.inputs
 
-    def _read_tensors(self, *groups: dict[str, str]) -> list[dict[str, NDArray[Any]]]:
-        data = self.read({member for members in groups for member in members.values()})
+    def _read_tensors(self, *groups: tuple[dict[str, str], type | None]) -> list[dict[str, Any]]:
+        """Read groups of members. Each group comes with the compact form that it may have."""
+        data = self.read({member for members, _ in groups for member in members.values()})
         with self._reporting_damage():
-            arrays = {member: _read_array(member, content) for member, content in data.items()}
-        return [{name: arrays[member] for name, member in members.items()} for members in groups]
+            return [
+                {name: decode(member, data[member], form) for name, member in members.items()}
+                for members, form in groups
+            ]
 
     def read_signatures(self) -> list[Signature]:
         """Return the signatures that the package claims, without verifying any."""
@@ -245,22 +250,6 @@ class Package:
                 f"{self.name} is damaged or was altered: {printable(str(error))}. "
                 "Copy it again, or compile the model again."
             ) from error
-
-
-def _read_array(member: str, content: Bytes) -> NDArray[Any]:
-    """Read a .npy file. Its header is checked first, as numpy allocates whatever that claims."""
-    file = io.BytesIO(content.data)
-    is_first_version = npy.read_magic(file) == (1, 0)
-    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    try:
-        shape, _, dtype = read_header(file)
-        held = content.size - file.tell()
-        if dtype.kind not in "biuf" or math.prod(shape) * dtype.itemsize != held:
-            raise DamageError(f"{member} does not hold the numbers that its header describes")
-        file.seek(0)
-        return npy.read_array(file, allow_pickle=False)
-    except (IndexError, MemoryError, SyntaxError, TokenError, TypeError) as error:
-        raise DamageError(f"{member} has a header that numpy cannot follow") from error
 
 
 def is_intact_package(path: str | os.PathLike[str]) -> bool:

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import io
 import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from sdk.base import versions
 from sdk.base.errors import PackageError
@@ -33,6 +28,7 @@ from sdk.package.manifest import (
     Versions,
 )
 from sdk.package.recipe import Recipe
+from sdk.package.tensor_files import Stored, encode
 
 MANIFEST = "manifest.json"
 MANIFEST_CHECKSUM = "manifest.sha256"
@@ -158,7 +154,7 @@ class _Contents:
 
     def add_reference(self, reference: Reference) -> StoredReference:
         return StoredReference(
-            self._add_tensors("input", reference.inputs),
+            self._add_tensors("input", {**reference.inputs, **reference.patterns}),
             self._add_tensors("output", reference.outputs),
             reference.tolerance,
             reference.target,
@@ -174,20 +170,18 @@ class _Contents:
         if (reference := built.answer) is None:
             return built.plan
         stored = StoredDpuReference(
-            self._add_tensors("dpu-input", reference.inputs),
+            self._add_tensors("dpu-input", {**reference.inputs, **reference.patterns}),
             self._add_tensors("dpu-region-input", reference.region_inputs),
             self._add_tensors("dpu-output", reference.outputs),
             reference.tolerance,
         )
         return replace(built.plan, reference=stored)
 
-    def _add_tensors(self, kind: str, tensors: Mapping[str, NDArray[Any]]) -> dict[str, str]:
-        members = {}
-        for index, (name, tensor) in enumerate(tensors.items()):
-            file = io.BytesIO()
-            np.save(file, tensor, allow_pickle=False)
-            members[name] = self._add(f"reference/{kind}-{index}.npy", file.getvalue())
-        return members
+    def _add_tensors(self, kind: str, tensors: Mapping[str, Stored]) -> dict[str, str]:
+        return {
+            name: self._add(f"reference/{kind}-{index}.npy", encode(tensor))
+            for index, (name, tensor) in enumerate(tensors.items())
+        }
 
     def _add(self, name: str, content: BytesLike) -> str:
         data = as_bytes(content)

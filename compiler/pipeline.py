@@ -12,6 +12,7 @@ from compiler.build import tensor_specs
 from compiler.codegen.objects import reusing_objects
 from compiler.dump import Dump
 from compiler.frontends import Source, load_source
+from compiler.graph.spilling import releasing_spilled_pages, spill_constants
 from compiler.options import Options
 from compiler.passes import simplify
 from compiler.progress import Progress
@@ -24,6 +25,7 @@ from sdk.package.writing import write_package
 
 
 @reusing_objects()
+@releasing_spilled_pages()
 def run_pipeline(options: Options, backends: Sequence[Backend], progress: Progress) -> None:
     """Compile the model with each back end in turn, and write the package."""
     first, *others = backends
@@ -82,6 +84,7 @@ def _simplify(job: Job) -> Stem:
         job.dump.graph("read", model)
         before = len(model.graph)
         simplify(model, after_phase)
+        spill_constants(model.graph)
         job.progress.say(f"{before} nodes became {len(model.graph)}.")
     return stems[0]
 

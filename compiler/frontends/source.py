@@ -2,11 +2,13 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
@@ -19,6 +21,7 @@ from compiler.frontends.locating.archives import import_file_or_archive
 from compiler.frontends.locating.folders import import_folder
 from compiler.frontends.onnx import graph as onnx_graph
 from compiler.frontends.onnx.class_labels import cut_labelling
+from compiler.frontends.onnx.detaching import detach_weights
 from compiler.frontends.onnx.quantizers import Quantizer, find_quantizers
 from compiler.frontends.onnx.reference import OnnxReference
 from compiler.frontends.readers import import_bytes, import_object
@@ -40,7 +43,7 @@ class Source:
         sha256: A hash of the files or weights that it was read from.
         metadata: Its metadata entries, from which recipes take labels and preprocessing. They
             include `source_format`, and `exporter` where the file shows which tool wrote it.
-        model: The graph. Every input has a shape, and every constant is in memory.
+        model: The graph. Every input has a shape, and every constant has its array.
         half_precision: Whether the model computes in 16-bit floats.
         tolerance: The relative error that verification accepts, or None for the default.
         tensor_names: The inputs and node outputs that `run_reference` can return and force.
@@ -177,9 +180,38 @@ def _metadata(imported: Imported) -> dict[str, str]:
 
 def as_source(imported: Imported, request: Request, static: bool = False) -> Source:
     """Normalise an imported graph, cut it and shape its inputs. This modifies `imported.proto`."""
+    return _normalised(*_detached(imported), request, static)
+
+
+def _detached(imported: Imported) -> tuple[Imported, Reference]:
+    """Return the model with any large weights apart, and its reference, which may share them."""
+    with _refusing_invalid(imported.name):
+        weights = detach_weights(imported.proto, imported.path)
+    data = imported.proto.SerializeToString()
+    if weights:
+        imported = replace(imported, proto=onnx.ModelProto.FromString(data), detached=weights)
+    return imported, imported.reference or OnnxReference(data, imported.path, weights)
+
+
+@contextmanager
+def _refusing_invalid(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SightpackError:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise CompileError(
+            f"{name!r} is not a valid ONNX model: {printable(str(cause))}. Export it again."
+        ) from error
+
+
+def _normalised(imported: Imported, reference: Reference, request: Request, static: bool) -> Source:
     name, proto = imported.name, imported.proto
     metadata = _metadata(imported)
-    is_onnx = isinstance(imported.reference, OnnxReference)
+    is_onnx = isinstance(reference, OnnxReference)
     found = find_quantizers(proto.graph) if is_onnx else {}
     # TFLite's inner tensors lose their names to the layout passes, unless they are outputs.
     is_kept = bool(found) or imported.source_format == "tflite"
@@ -187,14 +219,14 @@ def as_source(imported: Imported, request: Request, static: bool = False) -> Sou
 
     def read_again(outputs: Sequence[str]) -> ir.Model:
         whole = replace(imported, proto=copy.deepcopy(untouched), is_cut=False, quantized=())
-        return as_source(whole, Request(request.shapes, outputs), static).model
+        return _normalised(whole, reference, Request(request.shapes, outputs), static).model
 
-    try:
+    with _refusing_invalid(name):
         if not request.outputs:
             metadata = cut_labelling(proto.graph, request.say) | metadata
         model = onnx_graph.import_model(proto)
         graph = model.graph
-        graph.meta[SATURATING_REDUCTIONS] = isinstance(imported.reference, OnnxReference)
+        graph.meta[SATURATING_REDUCTIONS] = is_onnx
         given = match_shapes(graph.inputs, request.shapes)
         if request.outputs and not imported.is_cut:
             onnx_graph.choose_outputs(graph, request.outputs)
@@ -208,16 +240,7 @@ def as_source(imported: Imported, request: Request, static: bool = False) -> Sou
         producers = {name: label_of(node) for name, node in made if name in tensor_names}
         onnx_graph.inline_functions(model)
         shape_inputs(graph.inputs, given, metadata, request.say, static)
-        onnx_graph.load_tensors(graph, imported.path)
-    except SightpackError:
-        raise
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise CompileError(
-            f"{name!r} is not a valid ONNX model: {printable(str(cause))}. Export it again."
-        ) from error
+        onnx_graph.load_tensors(graph, imported.path, imported.detached)
     quantizers = dict.fromkeys(imported.quantized, Quantizer())
     quantizers |= {name: each for name, each in found.items() if name in tensor_names}
     return Source(
@@ -229,7 +252,7 @@ def as_source(imported: Imported, request: Request, static: bool = False) -> Sou
         tolerance=imported.tolerance,
         tensor_names=tensor_names,
         _output_names=tuple(str(value.name) for value in graph.outputs),
-        _reference=imported.reference,
+        _reference=reference,
         _may_print=request.verbose or is_onnx,
         quantized=imported.quantized,
         quantizers=quantizers,

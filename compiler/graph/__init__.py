@@ -6,6 +6,7 @@ only those listed above it.
 dims         Arithmetic on static and symbolic dimensions.
 shapes       How symbolic dimensions and run-time checks are stored in a graph.
 values       Read-only helpers on values and nodes.
+spilling     Keeping large weights in temporary files.
 elementwise  Each elementwise operator, declared once as a formula.
 operators    The sets of operators, including the core that back ends implement.
 editing      Fresh names, attributes and node removal.

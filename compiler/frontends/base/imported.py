@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import onnx
 
-from compiler.frontends.base.reference import Reference
+from compiler.frontends.base.reference import Reference, Tensors
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Imported:
     name: str
     sha256: str
     proto: onnx.ModelProto
-    reference: Reference
+    # None where ONNX Runtime is to run `proto` itself.
+    reference: Reference | None
     # Recipes read labels and preprocessing from this and from the proto's own metadata.
     metadata: Mapping[str, str] = field(default_factory=dict)
     source_format: Literal["onnx", "tensorflow", "keras", "tflite", "pytorch"] = "onnx"
@@ -52,6 +53,8 @@ class Imported:
     operators: Mapping[str, int] | None = None
     # The computed tensors that are quantized. Verification checks them layer by layer.
     quantized: tuple[str, ...] = ()
+    # The arrays of the initializers whose data was taken out of `proto`.
+    detached: Tensors = field(default_factory=dict)
 
 
 # A tensor's name, type and shape. None is a dynamic dimension.

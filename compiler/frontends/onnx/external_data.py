@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -45,6 +46,10 @@ def read_external_tensor(tensor: ir.ExternalTensor, model_path: Path | None) -> 
     with path.open("rb") as file:
         file.seek(offset)
         raw = file.read(tensor.nbytes)
+    dtype = tensor.dtype.numpy()
+    if dtype.isbuiltin == 1 and dtype.kind in "fiu":
+        array = np.frombuffer(raw, dtype).reshape(tensor.shape.numpy())
+        return ir.Tensor(array, tensor.dtype, name=tensor.name)
     proto = onnx.TensorProto(data_type=int(tensor.dtype), dims=tensor.shape.numpy(), raw_data=raw)
     return ir.Tensor(onnx.numpy_helper.to_array(proto), tensor.dtype, name=tensor.name)
 

@@ -1,6 +1,6 @@
 """Normalises an ONNX graph, removing exporters' quirks without changing what it computes."""
 
-from collections.abc import Collection, Iterable, Iterator, MutableSequence, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableSequence, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from compiler.errors import CompileError
 from compiler.frontends.base.names import find_name, unknown_output_error
 from compiler.frontends.onnx.external_data import read_external_tensor
 from compiler.graph.shapes import DECLARED_RANK, FIND_CUT
-from compiler.graph.values import name_of, subgraphs
+from compiler.graph.values import Array, name_of, subgraphs
 
 _FLOAT16_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
@@ -187,8 +187,10 @@ def name_nodes(graph: onnx.GraphProto) -> None:
                 name_nodes(item.g)
 
 
-def load_tensors(graph: ir.Graph, model_path: Path | None) -> None:
-    """Read every constant into memory, so that the graph no longer depends on any file."""
+def load_tensors(graph: ir.Graph, model_path: Path | None, detached: Mapping[str, Array]) -> None:
+    """Give every constant its array, so that the graph no longer depends on the model's files."""
+    for name in graph.initializers.keys() & detached.keys():
+        graph.initializers[name].const_value = ir.Tensor(detached[name], name=name)
     for each in (graph, *graph.subgraphs()):
         for value in each.initializers.values():
             if value.const_value is not None:

@@ -24,15 +24,15 @@ def import_onnx(name: str, data: bytes, path: Path | None) -> Imported:
     """Import a serialised ONNX model. `path` is its file, beside which external data is found."""
     digest, proto = hashlib.sha256(data).hexdigest(), _parse(data, name)
     try:
-        # ONNX Runtime gets the rewritten model only where the file itself would mislead it.
-        is_foreign = upgrade_old_opset(proto) | _ask_for_full_accuracy(proto)
-        if nchwc.has_blocked_layout(proto) and (block := nchwc.unblock(proto, path)):
-            is_foreign |= block != nchwc.local_block_size()
+        is_changed = upgrade_old_opset(proto) | _ask_for_full_accuracy(proto)
+        block = nchwc.unblock(proto, path) if nchwc.has_blocked_layout(proto) else None
+        # ONNX Runtime checks the unblocking, unless the file itself would mislead it.
+        runs_file = block and not is_changed and block == nchwc.local_block_size()
     except (ValueError, LookupError, TypeError) as error:
         raise CompileError(
             f"{name!r} is not a valid ONNX model ({summarize(error)}). Export it again."
         ) from error
-    reference = OnnxReference(proto.SerializeToString() if is_foreign else data, path)
+    reference = OnnxReference(data, path) if runs_file else None
     return Imported(name, digest, proto, reference, path=path)
 
 

@@ -25,12 +25,17 @@ _FORCED = "/forced"  # the suffix of the input that replaces a forced tensor
 
 
 class OnnxReference:
-    """Runs the part of the source graph that computes the requested tensors, unoptimised."""
+    """Runs the part of the source graph that computes the requested tensors, unoptimised.
+
+    `weights` has the initializers that were detached from `data`. They are fed as inputs, which
+    ONNX Runtime neither copies nor packs.
+    """
 
     framework = "ONNX Runtime"
 
-    def __init__(self, data: bytes, path: Path | None) -> None:
+    def __init__(self, data: bytes, path: Path | None, weights: Tensors | None = None) -> None:
         self._data = data
+        self._weights = weights or {}
         self._path = path
         # The latest request and its session, with forced tensors and without: the two alternate.
         self._sessions: dict[bool, tuple[object, Any]] = {}
@@ -47,7 +52,11 @@ class OnnxReference:
         wanted = tuple(dict.fromkeys(names))
         if not wanted:
             return {}
-        feeds = {**feeds, **{name + _FORCED: array for name, array in forced.items()}}
+        feeds = {
+            **self._weights,
+            **feeds,
+            **{name + _FORCED: each for name, each in forced.items()},
+        }
         try:
             if exact:
                 return self._run_exactly(feeds, wanted, forced)
@@ -66,7 +75,7 @@ class OnnxReference:
     def _run_exactly(
         self, feeds: Tensors, names: Sequence[str], forced: Tensors
     ) -> dict[str, NDArray[Any]]:
-        proto = _extract(self._data, names, forced, keep_sizes=False)
+        proto = self._part(names, forced, keep_sizes=False)
         given = {}
         for stored in proto.graph.initializer:
             tensor = ir.serde.deserialize_tensor(stored)
@@ -98,7 +107,7 @@ class OnnxReference:
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        proto = _extract(self._data, names, forced, keep_sizes)
+        proto = self._part(names, forced, keep_sizes)
         self._embed_small_tensors(proto)
         files = self._map_external_files(proto)
         if files:
@@ -120,6 +129,17 @@ class OnnxReference:
             except Exception as error:
                 if not _lower_versions(proto, str(error)):
                     raise
+
+    def _part(self, names: Sequence[str], forced: Tensors, keep_sizes: bool) -> onnx.ModelProto:
+        """Return what `_extract` does, with an input in place of each detached initializer."""
+        proto = _extract(self._data, names, forced, keep_sizes)
+        stored = proto.graph.initializer
+        for index in reversed(range(len(stored))):
+            if stored[index].name in self._weights:
+                tensor = stored.pop(index)
+                declared = tensor.name, tensor.data_type, tensor.dims
+                proto.graph.input.append(onnx.helper.make_tensor_value_info(*declared))
+        return proto
 
     def _embed_small_tensors(self, proto: onnx.ModelProto) -> None:
         """Embed small external tensors, which ONNX Runtime's shape inference cannot read."""

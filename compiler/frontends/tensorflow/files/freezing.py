@@ -62,6 +62,7 @@ def import_function(
         {public: tensor.name for public, tensor in zip(inputs, frozen.inputs)},
         {public: tensor.name for public, tensor in zip(outputs, frozen.outputs)},
     )
+    assert imported.reference is not None
     reference = LoadedReference(framework, call, inputs, outputs, imported.reference)
     return replace(imported, reference=reference)
 
@@ -112,6 +113,7 @@ def import_with_weights(
     def call(feeds: Tensors) -> Any:
         return sessions[0].run(asked, {tensor: feeds[public] for public, tensor in fed.items()})
 
+    assert imported.reference is not None
     reference = LoadedReference("TensorFlow", call, list(fed), list(asked), imported.reference)
     return replace(imported, reference=reference)
 

@@ -51,7 +51,7 @@ class Build:
         return Executor(
             built.executor,
             self.code,
-            built.weights,
+            built.weights.stored,
             built.arena_bytes,
             self.inputs,
             self.outputs,
@@ -107,7 +107,8 @@ def built_variant(built: Build, error: float | None, verifying: bool) -> BuiltVa
         cpu_features=target.cpu_features,
         executor=built.executable.executor,
         code=built.code,
-        weights=built.executable.weights,
+        weights=built.executable.weights.stored,
+        loaded_bytes=built.executable.weights.loaded_bytes,
         arena_bytes=built.executable.arena_bytes,
         verification=not_run if error is None else "verified",
         relative_error=error,

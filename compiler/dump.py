@@ -219,6 +219,9 @@ class _StepListing:
         for value, view in zip((*graph.inputs, *graph.outputs), views, strict=True):
             yield f"{value.name!r} is {self._view(view)}"
         yield ""
+        yield "while loading, where a later step needs the result:"
+        yield from self._block(self._program.loading, "    ")
+        yield ""
         yield from self._block(self._program.steps, "")
         yield ""
         yield from (f"{name}: {each.size} bytes" for each, name in self._storage_names.items())

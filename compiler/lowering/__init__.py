@@ -4,6 +4,7 @@ graph       `lower_graph`, the entry point.
 fusion      Groups elementwise nodes with their producer; `tir_math` evaluates their formulas.
 operators/  One function for each other operator, which chooses its kernels.
 context     `Lowering`, which those functions receive. It extends `builder`'s `ProgramBuilder`.
+narrowing   Finds the 8-bit or 16-bit form in which weights are stored.
 packing     Puts weights in the order in which kernels read them.
 schedules   Per-layer overrides from tuning and precision checks.
 placement   Writes results directly into their Concat or model output.

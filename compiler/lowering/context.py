@@ -14,20 +14,25 @@ from numpy.typing import NDArray
 
 from compiler.graph import dims
 from compiler.graph.dims import Dim
+from compiler.graph.operators import CONVOLUTIONS
 from compiler.graph.shapes import sizes_of
-from compiler.graph.values import constant_of, describe_node, dtype_name_of
+from compiler.graph.values import constant_of, describe_node, dtype_name_of, kind_of
 from compiler.kernels.builder import Kernel
+from compiler.kernels.cpu.loading import copy_weights, widen_weights
 from compiler.kernels.epilogue import Epilogue
 from compiler.kernels.gpu.builder import GpuKernel, NeedsHostError
 from compiler.kernels.portable.elementwise import elementwise
 from compiler.kernels.portable.ranges import write_sizes
-from compiler.kernels.views import View
+from compiler.kernels.views import Storage, View, inverse_permutation
 from compiler.lowering.builder import ProgramBuilder
+from compiler.lowering.narrowing import NarrowForm, narrow_form
 from compiler.lowering.placement import ResultAllocator
 from compiler.lowering.schedules import Schedule, scheduler_of
 from compiler.targets import Target
 
 _Operands = ParamSpec("_Operands")
+# The key in `value.meta` of a constant's tensor and its narrow form, which all targets share.
+_NARROW_FORM = "narrow_form"
 
 
 class Lowering(ProgramBuilder):
@@ -50,6 +55,11 @@ class Lowering(ProgramBuilder):
         self.fusion_chains: dict[ir.Value, object] = {}
         self._lower_nodes = lower_nodes
         self._constant_views: dict[ir.Value, View] = {}
+        # The contents of the constants that are known at compile time.
+        self._known: dict[Storage, NDArray[Any]] = {}
+        self._is_loading = False
+        # What `packing` has made, by the weights and the layout, so that tied weights share it.
+        self.packed: dict[object, View] = {}
         # Tensors of symbolic sizes. They get memory only when a kernel reads them.
         self._sizes: dict[ir.Value, NDArray[Any]] = {}
 
@@ -87,9 +97,7 @@ class Lowering(ProgramBuilder):
             self.launch_portable(write_sizes, list(sizes.flat), view)
             return view
         if value not in self._constant_views:
-            array = constant_of(value)
-            assert array is not None, f"{value.name} is read before it is made"
-            self._constant_views[value] = self.constant(np.asarray(array, dtype_name_of(value)))
+            self._constant_views[value] = self._constant_view(value)
         return self._constant_views[value]
 
     def define(self, value: ir.Value, view: View) -> View:
@@ -102,24 +110,57 @@ class Lowering(ProgramBuilder):
         self._sizes[value] = sizes
 
     def constant(self, array: NDArray[Any]) -> View:
-        """Add an array to the weights, and return its view."""
+        """Add an array that the package stores as it is, and return its view."""
         view = View.allocate(array.dtype.name, array.shape)
-        self.program.constants[view.storage] = np.ascontiguousarray(array).reshape(-1)
+        flat = np.require(array, requirements="CA").reshape(-1)
+        self.program.stored[view.storage] = self._known[view.storage] = flat
+        self.program.constants.add(view.storage)
+        return view
+
+    def _constant_view(self, value: ir.Value) -> View:
+        """Add a constant of the graph, which the package stores as narrow as the source did."""
+        given = constant_of(value)
+        assert given is not None, f"{value.name} is read before it is made"
+        array, is_weights = np.asarray(given, dtype_name_of(value)), _is_only_weights(value)
+        # Weights are packed anyway, so a transposed array can stay as it lies in memory.
+        order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis] * is_weights)
+        array = np.require(array.transpose(order), requirements="CA")
+        tensor, was_weights, form = value.meta.get(_NARROW_FORM, (None, None, None))
+        if tensor is not value.const_value or was_weights != is_weights:
+            form = narrow_form(array, may_round=is_weights)
+            value.meta[_NARROW_FORM] = value.const_value, is_weights, form
+        view = self.constant(array) if form is None else self._widened(array, form)
+        return view.transpose(inverse_permutation(order))
+
+    def _widened(self, array: NDArray[Any], form: NarrowForm) -> View:
+        view = View.allocate(array.dtype.name, array.shape)
+        output = replace(View.allocate(view.dtype, form.codes.shape), storage=view.storage)
+        codes, zeros, scales = map(self.constant, (form.codes, form.zeros, form.scales))
+        with self.at_load():
+            self.launch(widen_weights(self.target.host, codes, zeros, scales, output))
+        self._known[view.storage] = array.reshape(-1)
         return view
 
     def array(self, view: View) -> NDArray[Any] | None:
         """Return a view's contents if they are known at compile time, and otherwise None."""
-        flat = self.program.constants.get(view.storage)
+        flat = self._known.get(view.storage)
         return None if flat is None or view.symbols else view.read(flat)
 
     def is_constant(self, view: View) -> bool:
         """Return whether a view's contents are the same in every call."""
-        return self.array(view) is not None
+        return view.storage in self.program.constants and not view.symbols
 
     @contextmanager
     def at_load(self, *operands: View) -> Iterator[None]:
-        """Run the block's kernels once, while the model loads, if the operands are constant."""
-        yield
+        """Run the block's kernels once, while the model loads, if the operands are constant.
+
+        The kernels must then read only constants, and what they write becomes one. A copy may cast.
+        """
+        outer, self._is_loading = self._is_loading, all(map(self.is_constant, operands))
+        try:
+            yield
+        finally:
+            self._is_loading = outer
 
     def result(self, value: ir.Value, order: Sequence[int]) -> View:
         """Return memory for a kernel's output, preferably with its axes in this order."""
@@ -143,6 +184,14 @@ class Lowering(ProgramBuilder):
 
     # Kernels.
 
+    def launch(self, kernel: Kernel) -> None:
+        """Append a kernel to the steps of a call, or inside `at_load` to those of loading."""
+        if not self._is_loading:
+            super().launch(kernel)
+            return
+        self.program.loading.append(replace(kernel, nodes=tuple(self.group.nodes)))
+        self.program.constants |= kernel.writes
+
     def launch_portable(
         self,
         build_kernel: Callable[Concatenate[Target, _Operands], Kernel],
@@ -151,7 +200,7 @@ class Lowering(ProgramBuilder):
     ) -> None:
         """Launch ``build_kernel(target, *operands)`` on the GPU if possible, else on the host."""
         for_host = partial(build_kernel, self.host, *operands, **named)
-        if self.target.gpu:
+        if self.target.gpu and not self._is_loading:
             with suppress(NeedsHostError):
                 kernel = build_kernel(self.target, *operands, **named)
                 assert isinstance(kernel, GpuKernel)
@@ -176,8 +225,12 @@ class Lowering(ProgramBuilder):
 
     def copy(self, source: View, destination: View) -> None:
         """Copy a view, with broadcasting, unless it is already the destination."""
-        if source != destination:
+        if source == destination:
+            return
+        if not self._is_loading:
             self.write(Epilogue.copy(source, destination))
+        elif destination.size != 0:
+            self.launch(copy_weights(self.target.host, source, destination))
 
     def dense_copy(self, view: View) -> View:
         """Copy a view to new memory in row-major order, and return the copy."""
@@ -188,3 +241,10 @@ class Lowering(ProgramBuilder):
     def clear(self, destination: View) -> None:
         """Fill a view with zeros."""
         self.copy(self.constant(np.zeros((), destination.dtype)), destination)
+
+
+def _is_only_weights(value: ir.Value) -> bool:
+    """Return whether only convolutions and matrix products read a value, as their weights."""
+    return not value.is_graph_output() and all(
+        index == 1 and kind_of(node) in CONVOLUTIONS | {"MatMul"} for node, index in value.uses()
+    )

@@ -83,7 +83,11 @@ class Program:
     inputs: list[View] = field(default_factory=list)
     outputs: list[View] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
-    constants: dict[Storage, NDArray[Any]] = field(default_factory=dict)
+    # The storages that are the same in every call. A package stores some, and the `loading`
+    # kernels make the others from those, once and on the host.
+    constants: set[Storage] = field(default_factory=set)
+    stored: dict[Storage, NDArray[Any]] = field(default_factory=dict)
+    loading: list[Kernel] = field(default_factory=list)
     # The graph's values that exist in memory, in the order they are made.
     values: dict[ir.Value, View] = field(default_factory=dict)
     # The storages whose final contents are only on the GPU when a call ends.

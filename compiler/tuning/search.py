@@ -145,9 +145,7 @@ class Trial:
 
     def start(self, executor: str, recipe: Recipe | None = None) -> Executor:
         """Build the trial and load it."""
-        built = build(self._graph, self._program, self._target, executor, recipe)
-        self._program.constants.clear()
-        return built.start()
+        return build(self._graph, self._program, self._target, executor, recipe).start()
 
 
 def time_layers(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 import re
@@ -17,7 +18,8 @@ from sdk.base.cgroups import read_system_file
 from sdk.base.errors import DeviceError
 
 ALIGNMENT = 64
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
+_C_LIBRARY = ctypes.CDLL(None)
 
 Bytes = NDArray[np.uint8]
 BytesLike = Union[bytes, bytearray, memoryview, NDArray[Any]]
@@ -36,19 +38,27 @@ def allocate_pages(size: int) -> Bytes:
     Large buffers ask for huge pages: they fill several times faster and spare the kernels most
     TLB misses.
     """
-    boundary = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else ALIGNMENT
+    boundary = HUGE_PAGE if size >= HUGE_PAGE // 2 else ALIGNMENT
     try:
         pages = mmap.mmap(-1, size + 2 * boundary, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
         raise DeviceError(
             f"Not enough memory: the model needs a block of {size / 1e6:,.0f} MB."
         ) from error
-    if boundary == _HUGE_PAGE:
+    if boundary == HUGE_PAGE:
         with contextlib.suppress(AttributeError, OSError):  # The system may have no huge pages.
             pages.madvise(mmap.MADV_HUGEPAGE)
     block = np.frombuffer(pages, np.uint8)
     start = -block.ctypes.data % boundary
     return block[start : start + size]
+
+
+def discard(data: Bytes) -> None:
+    """Give the whole pages in an array back to the system. Nothing may read them afterwards."""
+    skipped = -data.ctypes.data % mmap.PAGESIZE
+    size = max(data.size - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+    start = ctypes.c_void_p(data.ctypes.data + skipped)
+    _C_LIBRARY.madvise(start, ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def available_bytes() -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 SIGHTPACK_VERSION = "0.1.0"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TVM_VERSION = "0.27.0.post1"
 TVM_FFI_VERSION = "0.1.16"
 # Increase this when compiled code or a decoder's options start to need something that older SDKs

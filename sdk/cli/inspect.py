@@ -172,6 +172,7 @@ def _variant_rows(manifest: Manifest, variant: Variant) -> Rows:
     sizes = {
         "code": members[variant.code].size,
         "weights": members[variant.weights].size,
+        **({"loaded weights": variant.loaded_bytes} if variant.loaded_bytes else {}),
         **{part: size for part, size in on_device.items() if size},
         "arena": variant.arena_bytes,
     }

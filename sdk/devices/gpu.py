@@ -109,9 +109,10 @@ class GpuBackend(Backend):
 
     def load(self, package: Package, choice: Choice, threads: int) -> Executor:
         variant, (gpu,) = choice.variant, self.named(choice.device)
-        assert variant.gpu and variant.gpu_source is not None and variant.gpu_weights is not None
+        assert variant.gpu and variant.gpu_source is not None
         members = read_members(package, variant)
-        source, weights = members[variant.gpu_source].tobytes(), members[variant.gpu_weights]
+        source = members[variant.gpu_source].tobytes()
+        weights = b"" if variant.gpu_weights is None else members[variant.gpu_weights]
         binary = None if variant.gpu_binary is None else members[variant.gpu_binary].tobytes()
         code = GpuCode(variant.gpu, source, binary, weights)
         return start_executor(package.manifest, variant, members, threads, gpu=code, device=gpu)

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from sdk.base.memory import BytesLike
+from sdk.base.memory import Bytes, BytesLike
 from sdk.package.compact.pattern import Pattern
 from sdk.package.compact.residues import Residues
 from sdk.package.compact.sketch import Expected
@@ -21,7 +21,8 @@ class GpuCode:
     plan: GpuPlan
     source: bytes
     binary: bytes | None
-    weights: BytesLike
+    # Loading makes these. Only a package of format version 1 stores them.
+    weights: BytesLike = b""
 
     @property
     def source_suffix(self) -> str:
@@ -38,12 +39,14 @@ class BuiltVariant:
     cpu_features: tuple[str, ...]
     executor: str
     code: bytes
-    weights: BytesLike
+    # The tensors that the code loads, by `sdk.package.weights.tensor_name`.
+    weights: dict[str, Bytes]
     arena_bytes: int
     verification: Verification
     relative_error: float | None
     gpu: GpuCode | None = None
     accelerator: str | None = None
+    loaded_bytes: int | None = None
 
 
 @dataclass(frozen=True)

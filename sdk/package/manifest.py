@@ -112,9 +112,12 @@ class Variant:
     gpu: GpuPlan | None = None
     gpu_source: str | None = None
     gpu_binary: str | None = None
+    # Only format version 1 has these apart.
     gpu_weights: str | None = None
     # "dpu" for code that calls the regions of the manifest's DPU plan.
     accelerator: str | None = None
+    # The size of the weights once they are packed. Format version 1 stores them packed.
+    loaded_bytes: int | None = None
 
     def member_names(self) -> set[str]:
         """Return the members that hold this variant's code and weights."""
@@ -414,7 +417,8 @@ class Manifest:
         for variant in self.variants:
             if variant.accelerator == "dpu" and not (self.dpu and self.dpu.regions):
                 raise ValueError("a DPU variant has no regions")
-            if variant.gpu and None in (variant.gpu_source, variant.gpu_weights):
+            lacks_weights = self.format_version == 1 and variant.gpu_weights is None
+            if variant.gpu and (variant.gpu_source is None or lacks_weights):
                 raise ValueError("a GPU variant lacks its source or its weights")
             if variant.gpu and not inputs.issuperset(variant.gpu.host_inputs):
                 raise ValueError("a GPU variant reads an input that the model does not have")
@@ -522,6 +526,7 @@ _VARIANT = record(
     gpu_binary=optional(TEXT),
     gpu_weights=optional(TEXT),
     accelerator=optional(TEXT),
+    loaded_bytes=optional(_COUNT),
 )
 _ARENA_PLACE = record(
     ArenaPlace,

@@ -29,9 +29,11 @@ from sdk.package.manifest import (
 )
 from sdk.package.recipe import Recipe
 from sdk.package.tensor_files import Stored, encode
+from sdk.package.weights import join_tensors
 
 MANIFEST = "manifest.json"
 MANIFEST_CHECKSUM = "manifest.sha256"
+WEIGHTS = "weights.bin"
 MAX_MANIFEST_BYTES = 64 << 20
 
 
@@ -52,6 +54,7 @@ def write_package(
 ) -> None:
     """Write a package. Whatever goes wrong, ``path`` holds the old file or the whole new one."""
     contents = _Contents()
+    contents.add_weights(variants)
     manifest = Manifest(
         format_version=versions.FORMAT_VERSION,
         versions=Versions(
@@ -128,6 +131,10 @@ class _Contents:
         self.data: dict[str, Bytes] = {}
         self.members: dict[str, Member] = {}
 
+    def add_weights(self, variants: Sequence[BuiltVariant]) -> None:
+        tensors = {name: data for built in variants for name, data in built.weights.items()}
+        self._add(WEIGHTS, join_tensors(tensors))
+
     def add_variant(self, index: int, built: BuiltVariant) -> Variant:
         error, gpu, folder = built.relative_error, built.gpu, f"variants/{index}"
         variant = Variant(
@@ -136,11 +143,12 @@ class _Contents:
             cpu_features=tuple(built.cpu_features),
             executor=built.executor,
             code=self._add(f"{folder}/code.so", built.code),
-            weights=self._add(f"{folder}/weights.bin", built.weights),
+            weights=WEIGHTS,
             arena_bytes=built.arena_bytes,
             verification=built.verification,
             relative_error=error if error is not None and math.isfinite(error) else None,
             accelerator=built.accelerator,
+            loaded_bytes=built.loaded_bytes,
         )
         if gpu is None:
             return variant
@@ -149,7 +157,6 @@ class _Contents:
             gpu=gpu.plan,
             gpu_source=self._add(f"{folder}/kernels.{gpu.source_suffix}", gpu.source),
             gpu_binary=self._add(f"{folder}/kernels.cubin", gpu.binary) if gpu.binary else None,
-            gpu_weights=self._add(f"{folder}/gpu-weights.bin", gpu.weights),
         )
 
     def add_reference(self, reference: Reference) -> StoredReference:

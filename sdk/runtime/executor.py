@@ -28,6 +28,7 @@ from sdk.runtime import native
 from sdk.runtime.sessions import SESSIONS, Session, Tensors
 from sdk.runtime.sessions.base import LoadedVariant
 from sdk.runtime.tensors import Input, checked_inputs
+from sdk.runtime.weights import StoredWeights, load_weights
 
 # A call that has run this long no longer holds up others: it may be in an endless loop.
 MAX_RESERVATION_SECONDS = 2.0
@@ -62,12 +63,12 @@ class Executor:
     Args:
         kind: The variant's ``--executor``, "graph" or "vm".
         code: The shared library with the kernels and the bytecode.
-        weights: The constants that the host's code reads.
+        weights: The weights as they are stored. A package's member cannot be used again.
         arena_bytes: The size of the working memory; for "vm", its initial size.
         inputs: The model's inputs, in the order in which the code takes them.
         outputs: The model's outputs, likewise.
         threads: The size of the thread pool; by default, all usable cores.
-        gpu: The kernels and weights for the GPU, if the variant has any.
+        gpu: The kernels for the GPU, if the variant has any.
         device: The GPU that runs them.
         accelerator: What computes the variant's regions, if it has any.
     """
@@ -76,7 +77,7 @@ class Executor:
         self,
         kind: str,
         code: BytesLike,
-        weights: BytesLike,
+        weights: StoredWeights,
         arena_bytes: int,
         inputs: Sequence[TensorSpec],
         outputs: Sequence[TensorSpec],
@@ -87,10 +88,12 @@ class Executor:
     ) -> None:
         self.threads = thread_count(threads)
         self.inputs = {spec.name: spec for spec in inputs}
+        library = native.load_library(code)
+        loaded = load_weights(library, weights, self.threads)
         variant = LoadedVariant(
             native.load_runtime(),
-            native.load_library(code),
-            memory.as_aligned_bytes(weights),
+            library,
+            loaded.host,
             arena_bytes,
             inputs,
             outputs,
@@ -108,6 +111,8 @@ class Executor:
             return
         if device is None:
             raise DeviceError(f"No {gpu.plan.backend} device here can run this code.")
+        if loaded.device is not None:
+            gpu = replace(gpu, weights=loaded.device)
         context = device.load(gpu)
         self.device = context.device.name
         try:

@@ -123,12 +123,13 @@ def start_virtual_machine(library: Any) -> Any:
     return machine
 
 
-def start_thread_pool(configure: Any, threads: int) -> None:
+def start_thread_pool(threads: int) -> None:
     """Give the calling thread, which must not have run a kernel yet, a pool of this size."""
     for name, value in _POOL_SETTINGS.items():
         os.environ.setdefault(name, value)
     # The length of this list, not the count before it, sizes the pool.
     cpus = itertools.islice(itertools.cycle(allowed_cpus()), threads)
+    configure = _load_runtime().get_global_func("runtime.config_threadpool")
     configure(_SHARE_ALL_CORES, threads, [str(cpu) for cpu in cpus])
 
 

@@ -13,10 +13,13 @@ from pathlib import Path
 import numpy as np
 
 from sdk.base import cpu
+from sdk.base.memory import as_bytes
 from sdk.package.contents import BuiltVariant, Reference
 from sdk.package.manifest import TensorSpec
+from sdk.package.reading import Package
 from sdk.package.recipe import Preprocess
-from sdk.package.writing import write_package
+from sdk.package.weights import split_tensors, tensor_name
+from sdk.package.writing import WEIGHTS, write_package
 from tests import ROOT
 
 STORED_PACKAGES = Path(__file__).parent / "packages"
@@ -31,10 +34,11 @@ def noise(height, width, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
 
 
-def variant(**changes):
+def variant(weights=b"weights" * 9, **changes):
     """A variant whose code is not a library: loading it fails with a DeviceError."""
+    tensors = {tensor_name(weights): as_bytes(weights)}
     built = BuiltVariant(
-        "cpu", cpu.host_architecture(), (), "graph", b"no code", b"weights" * 9, 0, "verified", 0.0
+        "cpu", cpu.host_architecture(), (), "graph", b"no code", tensors, 0, "verified", 0.0
     )
     return replace(built, **changes)
 
@@ -52,6 +56,12 @@ def write(path, **changes):
     }
     write_package(path, **{**arguments, **changes})
     return path
+
+
+def weights_of(path):
+    """The bytes of the first tensor in a package."""
+    with Package(path) as package:
+        return next(iter(split_tensors(package.read({WEIGHTS})[WEIGHTS]).values())).tobytes()
 
 
 def members_of(path):

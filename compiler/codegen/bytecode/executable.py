@@ -1,4 +1,4 @@
-"""An executable before it is compiled: its bytecode, its named kernels and its block of weights."""
+"""An executable before it is compiled: its bytecode, its named kernels and its weights."""
 
 from __future__ import annotations
 
@@ -6,16 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import tvm
 import tvm_ffi
-from numpy.typing import NDArray
 from tvm import relax
 
-from compiler.codegen.bytecode.memory_plan import ALIGNMENT
-from compiler.graph.dims import Dim, round_up
+from compiler.graph.dims import Dim
 from compiler.kernels.builder import Kernel
 from compiler.kernels.views import Storage
+from sdk.base.memory import Bytes
 
 
 @dataclass(frozen=True)
@@ -36,8 +34,15 @@ class DevicePart:
     kernels: tvm.IRModule
     # Each kernel's thread block size. A launch identifies a kernel by its position here.
     threads: dict[str, int]
-    weights: NDArray[np.uint8]
     segments: int
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors that a package stores for an executable, by name, and their size once loaded."""
+
+    stored: dict[str, Bytes]
+    loaded_bytes: int
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class Executable:
     executor: str
     bytecode: relax.ExecBuilder
     kernels: tvm.IRModule
-    weights: NDArray[np.uint8]
+    weights: Weights
     arena_bytes: int
     trace_layout: TraceLayout | None = None
     device: DevicePart | None = None
@@ -83,24 +88,3 @@ class KernelTable:
 
     def module(self) -> tvm.IRModule:
         return tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in self._named.items()})
-
-
-class WeightBlock:
-    """Lays out constants in order of first use, so that a run reads them sequentially."""
-
-    def __init__(self) -> None:
-        self._placed: dict[object, tuple[int, NDArray[Any]]] = {}
-        self._size = 0
-
-    def offset_of(self, key: object, flat: NDArray[Any]) -> int:
-        """Add a constant unless ``key`` is present, and return its offset in bytes."""
-        if key not in self._placed:
-            self._placed[key] = self._size, flat
-            self._size += round_up(flat.nbytes, ALIGNMENT)
-        return self._placed[key][0]
-
-    def block(self) -> NDArray[np.uint8]:
-        block = np.zeros(max(self._size, ALIGNMENT), np.uint8)
-        for offset, flat in self._placed.values():
-            block[offset : offset + flat.nbytes] = flat.view(np.uint8)
-        return block

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from compiler.codegen.bytecode.assembler import Assembler, Operand, Register
-from compiler.codegen.bytecode.executable import DevicePart, KernelTable, WeightBlock
+from compiler.codegen.bytecode.executable import DevicePart, KernelTable
+from compiler.codegen.bytecode.weights import WeightBlock
 from compiler.graph.dims import Dim
 from compiler.kernels.builder import Address, Kernel
 from compiler.kernels.gpu.builder import GpuKernel
@@ -30,13 +31,15 @@ def on_host(kernels: Sequence[Kernel]) -> list[Kernel]:
 class GpuCalls:
     """Emits launches and copies. A storage has the same offset in both sides' arenas."""
 
-    def __init__(self, program: Program, code: Assembler, exported: Sequence[Kernel]) -> None:
+    def __init__(
+        self, program: Program, code: Assembler, weights: WeightBlock, exported: Sequence[Kernel]
+    ) -> None:
         self._program, self._code = program, code
         own = code.parameters[-3 - len(program.inputs) :]
         self._link, self._arena, self._constants, *given = own
         self._given = dict(zip((view.storage for view in program.inputs), given, strict=True))
         on_device = [kernel for kernel in exported if isinstance(kernel, GpuKernel)]
-        self._functions, self._weights = KernelTable(on_device), WeightBlock()
+        self._functions, self._weights = KernelTable(on_device), weights
         self._threads = {kernel.name: kernel.block_threads for kernel in on_device}
         self._segments = 0
 
@@ -52,8 +55,8 @@ class GpuCalls:
         for argument in kernel.arguments:
             if not isinstance(argument, Address):
                 operands.append(value(argument))
-            elif (flat := self._program.constants.get(argument.storage)) is not None:
-                start = self._weights.offset_of(argument.storage, flat) // argument.itemsize
+            elif argument.storage in self._program.constants:
+                start = self._weights.offset_of(argument.storage) // argument.itemsize
                 operands += [self._constants, value(start + argument.offset)]
             else:
                 operands += [self._arena, value(start_of(argument) + argument.offset)]
@@ -88,7 +91,7 @@ class GpuCalls:
 
     def part(self) -> DevicePart:
         kernels = self._functions.module()
-        return DevicePart(kernels, self._threads, self._weights.block(), self._segments)
+        return DevicePart(kernels, self._threads, self._segments)
 
     def _finish_in_profile(self) -> None:
         with self._code.only_in_profile():

@@ -7,10 +7,11 @@ from contextlib import nullcontext
 from itertools import groupby
 
 from compiler.codegen.bytecode.assembler import Assembler, Operand, Register
-from compiler.codegen.bytecode.executable import Executable, KernelTable, TraceLayout, WeightBlock
+from compiler.codegen.bytecode.executable import Executable, KernelTable, TraceLayout
 from compiler.codegen.bytecode.gpu_calls import GpuCalls, device_parameters, on_host
 from compiler.codegen.bytecode.memory_plan import lifetimes_in, plan_arena, surviving
 from compiler.codegen.bytecode.profiling import Profiler
+from compiler.codegen.bytecode.weights import WeightPlan
 from compiler.kernels.builder import Address, Kernel
 from compiler.kernels.gpu.builder import GpuKernel
 from compiler.kernels.views import Storage
@@ -28,8 +29,8 @@ def graph_executable(
     """
     tensors = [view.storage for view in (*program.inputs, *program.outputs)]
     code = Assembler(3 + len(tensors) + device_parameters(program, target))
-    functions, weights = KernelTable(on_host(exported)), WeightBlock()
-    device = GpuCalls(program, code, exported) if target.gpu else None
+    functions, weights = KernelTable(on_host(exported)), WeightPlan(program)
+    device = GpuCalls(program, code, weights.device, exported) if target.gpu else None
     threads, arena, constants, *arrays = code.parameters
 
     given = {storage: (array, 0) for storage, array in zip(tensors, arrays, strict=False)}
@@ -41,7 +42,7 @@ def graph_executable(
 
     def place_on_host(storage: Storage) -> tuple[Register, int]:
         if storage in program.constants:
-            return constants, weights.offset_of(storage, program.constants[storage])
+            return constants, weights.host.offset_of(storage)
         return given.get(storage) or (arena, offsets[storage])
 
     def run(step: Step) -> None:
@@ -70,5 +71,5 @@ def graph_executable(
     bytecode, part = code.finish(code.pack([])), device.part() if device else None
     kept = [] if device else surviving(lifetimes, offsets)
     layout = TraceLayout([], kept, [offsets[storage] for storage in kept]) if kept else None
-    kernels = functions.module()
-    return Executable("graph", bytecode, kernels, weights.block(), arena_bytes, layout, part)
+    loaded = weights.finish(target.host, functions)
+    return Executable("graph", bytecode, functions.module(), loaded, arena_bytes, layout, part)

@@ -6,14 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from compiler.codegen.bytecode.assembler import Assembler, Operand, Register
-from compiler.codegen.bytecode.executable import Executable, KernelTable, TraceLayout, WeightBlock
+from compiler.codegen.bytecode.executable import Executable, KernelTable, TraceLayout
 from compiler.codegen.bytecode.gpu_calls import GpuCalls, device_parameters, on_host
 from compiler.codegen.bytecode.memory_plan import changed_by, lifetimes_in
 from compiler.codegen.bytecode.profiling import Profiler
 from compiler.codegen.bytecode.size_registers import SizeRegisters
+from compiler.codegen.bytecode.weights import WeightPlan
 from compiler.graph import dims
 from compiler.graph.dims import Dim
 from compiler.graph.shapes import Requirement
@@ -55,13 +54,15 @@ class _Writer:
     def __init__(self, program: Program, target: Target, exported: Sequence[Kernel]) -> None:
         self.program, self.target = program, target.host
         self.functions = KernelTable(on_host(exported))
-        self.weights = WeightBlock()
+        self.weights = WeightPlan(program)
         dynamic_dims = [
             size for view in program.inputs for size in view.shape if dims.is_symbol(size)
         ]
         host_parameters = 5 + len(program.inputs) + len(dynamic_dims)
         self.code = Assembler(host_parameters + device_parameters(program, target))
-        self.device = GpuCalls(program, self.code, exported) if target.gpu else None
+        self.device = (
+            GpuCalls(program, self.code, self.weights.device, exported) if target.gpu else None
+        )
         self.threads, self.arena, self.constants, *given, self.capacity, self.keep_all = (
             self.code.parameters[:host_parameters]
         )
@@ -104,9 +105,10 @@ class _Writer:
         arena_bytes = table * allocator.BLOCK_BYTES + min(
             max(2 * self.peak_bytes, minimum), maximum
         )
+        weights = self.weights.finish(self.target, self.functions)
         bytecode, kernels = code.finish(answer), self.functions.module()
         part = self.device.part() if self.device else None
-        return Executable("vm", bytecode, kernels, self.weights.block(), arena_bytes, layout, part)
+        return Executable("vm", bytecode, kernels, weights, arena_bytes, layout, part)
 
     def _block(self, steps: Sequence[Step], top: bool = False) -> None:
         results = [view.storage for view in self.program.outputs] if top else []
@@ -199,7 +201,7 @@ class _Writer:
         with self.code.when(failed), self.sizes.block(()):
             values = [self.sizes.value(value) for value in requirement.values]
             values += [0] * (runtime_errors.MAX_VALUES - len(values))
-            offset = self.weights.offset_of(text, np.frombuffer(text, np.uint8))
+            offset = self.weights.offset_of_text(text)
             self.code.run(
                 self._builtin(shape_arithmetic.fail), self.threads, self.constants, offset, *values
             )
@@ -212,7 +214,7 @@ class _Writer:
         if storage in self.inputs:
             array, start = self.inputs[storage], 0
         elif storage in self.program.constants:
-            offset = self.weights.offset_of(storage, self.program.constants[storage])
+            offset = self.weights.host.offset_of(storage)
             array, start = self.constants, offset // argument.itemsize
         else:
             array, start = self.arena, self._start_of(argument)

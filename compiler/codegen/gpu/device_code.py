@@ -1,4 +1,4 @@
-"""What a package holds for a GPU: its kernels, its weights, and the plan that describes them."""
+"""What a package holds for a GPU: its kernels, and the plan that describes them."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ def device_code(
     plan = _plan(target, part, program, inputs)
     source = kernel_source(gpu, part.kernels, part.threads)
     if gpu.architecture is None:
-        return GpuCode(plan, source.encode(), None, part.weights)
+        return GpuCode(plan, source.encode(), None)
     compiled = compile_cuda(source, gpu.architecture)
-    return GpuCode(plan, compiled.ptx, compiled.cubin, part.weights)
+    return GpuCode(plan, compiled.ptx, compiled.cubin)
 
 
 def _plan(

@@ -1,5 +1,6 @@
 """Vectorized, multi-threaded kernels for SSE4, AVX2, AVX-512 and NEON.
 
+loading                           Widens, packs and transforms weights while a model loads.
 preprocess                        From an image's bytes to the model's input.
 input_packing, microkernel        Building blocks of the convolutions.
 convolution                       Direct convolution and matrix products. Read this one first.

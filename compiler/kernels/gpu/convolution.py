@@ -12,14 +12,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from tvm import tirx
 
 from compiler.graph import dims
-from compiler.graph.dims import Dim, ceil_div, estimate, is_static, product, round_up
+from compiler.graph.dims import Dim, ceil_div, estimate, is_static, product
 from compiler.kernels.builder import Kernel, product_of
 from compiler.kernels.epilogue import Epilogue, EpilogueWriter
 from compiler.kernels.expressions import Expr, Index, all_of, cast, constant, minimum, slice_vector
@@ -31,7 +29,7 @@ from compiler.targets import Gpu, Target
 
 _WARP = 32
 # The number of 32-bit words in one vector load.
-_VECTOR_WORDS = 4
+VECTOR_WORDS = 4
 _TILE_SIDES = (16, 32, 64, 128)
 _MIN_ACCUMULATORS, _MAX_ACCUMULATORS = 4, 32
 _MAX_FILTERS = 64
@@ -60,7 +58,7 @@ class GpuConvolutionPlan:
     @property
     def pitch(self) -> int:
         """The words from one row to the next, padded so that rows start in different banks."""
-        return self.words + _VECTOR_WORDS
+        return self.words + VECTOR_WORDS
 
 
 def fitting_tiles(gpu: Gpu) -> list[tuple[int, int]]:
@@ -90,19 +88,6 @@ def plan_gpu_convolution(
     # A small tile is bound by memory latency, so it takes fewer and longer steps.
     is_deep = sum(tile) <= gpu.block_threads // 2 and k >= 8 * _WORDS[-1]
     return GpuConvolutionPlan(*tile, _WORDS[is_deep], fp16)
-
-
-def pack_gpu_weights(weights: NDArray[Any], fp16: bool) -> NDArray[Any]:
-    """Pack ``(*batch, filters, channels, rows, columns)`` as ``(*batch, filters, words)``.
-
-    K is ordered by row, column and channel, and padded with zeros to a whole vector load.
-    """
-    *batch, filters, channels, rows, columns = weights.shape
-    k = channels * rows * columns
-    shape = (*batch, filters, round_up(k, 2 * _VECTOR_WORDS if fp16 else _VECTOR_WORDS))
-    packed = np.zeros(shape, np.float16 if fp16 else np.float32)
-    packed[..., :k] = np.moveaxis(weights, -3, -1).reshape(*batch, filters, k)
-    return packed.view(np.uint32) if fp16 else packed
 
 
 class _KIndex(NamedTuple):
@@ -139,7 +124,7 @@ def _has_aligned_vectors(view: View) -> bool:
     """Return whether every four channels form an aligned vector. Storages are always aligned."""
     numbers = (view.offset, view.shape[-1], *view.strides[:-1])
     return view.strides[-1] == 1 and all(
-        dims.canonical(number - dims.floor_div(number, _VECTOR_WORDS) * _VECTOR_WORDS) == 0
+        dims.canonical(number - dims.floor_div(number, VECTOR_WORDS) * VECTOR_WORDS) == 0
         for number in numbers
     )
 
@@ -195,13 +180,13 @@ class _TileLoader:
         self._converts = plan.fp16 and memory.dtype == "float32"
         self.step = plan.k_per_step if self._converts else plan.words
         self.tile = kernel.shared("uint32" if plan.fp16 else "float32", rows * plan.pitch)
-        vectors = self.step // _VECTOR_WORDS
+        vectors = self.step // VECTOR_WORDS
         first, self._vector = kernel.unravel(thread, [kernel.block_threads // vectors, vectors])
         self._own_rows = [first + at for at in range(0, rows, kernel.block_threads // vectors)]
         self._has_spare_threads = rows * vectors < kernel.block_threads
         zero = constant(0, memory.dtype)
         self._registers = [
-            [kernel.register(zero) for _ in range(_VECTOR_WORDS)] for _ in self._own_rows
+            [kernel.register(zero) for _ in range(VECTOR_WORDS)] for _ in self._own_rows
         ]
 
     def set_source(
@@ -215,12 +200,12 @@ class _TileLoader:
         """Set the rows to load, starting at ``first``. Rows past the end repeat the last one."""
         numbers = [self._kernel.let(minimum(first + row, row_count - 1)) for row in self._own_rows]
         self._locators = [locator(number) for number in numbers]
-        self._decode_k, self._lanes = decode_k, _VECTOR_WORDS if as_vectors else 1
+        self._decode_k, self._lanes = decode_k, VECTOR_WORDS if as_vectors else 1
 
     def load_to_registers(self, step: Index) -> None:
         kernel, lanes = self._kernel, self._lanes
-        for start in range(0, _VECTOR_WORDS, lanes):
-            k = self._decode_k(step * self.step + self._vector * _VECTOR_WORDS + start)
+        for start in range(0, VECTOR_WORDS, lanes):
+            k = self._decode_k(step * self.step + self._vector * VECTOR_WORDS + start)
             for locate, own_registers in zip(self._locators, self._registers, strict=True):
                 inside, offset = locate(k)
                 registers = own_registers[start : start + lanes]
@@ -228,7 +213,7 @@ class _TileLoader:
                     register.set(constant(0, self._memory.dtype))
                 with kernel.when(inside):
                     # TVM emits a vector load only if it can prove that the offset is aligned.
-                    aligned = kernel.let(offset >> 2) * _VECTOR_WORDS if lanes > 1 else offset
+                    aligned = kernel.let(offset >> 2) * VECTOR_WORDS if lanes > 1 else offset
                     loaded = kernel.let(self._memory.load(aligned, lanes))
                     for lane, register in enumerate(registers):
                         register.set(slice_vector(loaded, lane, 1))
@@ -265,7 +250,7 @@ def gpu_convolution(
     """Build the kernel.
 
     Images are ``(*batch, *pixels, channels)``, with ``batch`` leading axes. The weights come from
-    `pack_gpu_weights`, or are ``(*batch, filters, channels, rows, columns)`` if not constant.
+    `pack_for_gpu`, or are ``(*batch, filters, channels, rows, columns)`` if not constant.
     """
     kernel = GpuBuilder("convolution", target)
     output = epilogue.output
@@ -344,17 +329,17 @@ def _with_fma(
     accumulators = [[kernel.register(constant(0, "float32")) for _ in columns] for _ in rows]
 
     def multiply() -> None:
-        with kernel.unrolled(plan.words // _VECTOR_WORDS) as vector:
+        with kernel.unrolled(plan.words // VECTOR_WORDS) as vector:
 
             def load(tile: Memory, line: Index) -> Expr:
-                at = line * (plan.pitch // _VECTOR_WORDS) + vector
-                return kernel.let(tile.load(at * _VECTOR_WORDS, _VECTOR_WORDS))
+                at = line * (plan.pitch // VECTOR_WORDS) + vector
+                return kernel.let(tile.load(at * VECTOR_WORDS, VECTOR_WORDS))
 
             weights = [load(right, each) for each in columns]
             for each, line in zip(rows, accumulators, strict=True):
                 values = load(left, each)
                 for lane, (weight, acc) in itertools.product(
-                    range(_VECTOR_WORDS), zip(weights, line)
+                    range(VECTOR_WORDS), zip(weights, line)
                 ):
                     factors = slice_vector(values, lane, 1), slice_vector(weight, lane, 1)
                     acc.set(kernel.multiply_add(*factors, acc.get()))

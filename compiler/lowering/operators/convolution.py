@@ -24,7 +24,7 @@ from compiler.kernels.cpu.convolution import convolution, plan_convolution
 from compiler.kernels.epilogue import Epilogue
 from compiler.kernels.expressions import Expr, cast
 from compiler.kernels.gpu.builder import NeedsHostError
-from compiler.kernels.gpu.convolution import gpu_convolution, pack_gpu_weights, plan_gpu_convolution
+from compiler.kernels.gpu.convolution import gpu_convolution, plan_gpu_convolution
 from compiler.kernels.portable.dispatch import depthwise_convolution
 from compiler.kernels.views import View, collapse
 from compiler.kernels.window import POINTWISE, Window2D, WindowAxis
@@ -33,7 +33,7 @@ from compiler.lowering.operators.registry import lowers
 from compiler.lowering.operators.separable import try_separable
 from compiler.lowering.operators.windows import as_planes, groups_first, image_operands, window_of
 from compiler.lowering.operators.winograd import try_winograd
-from compiler.lowering.packing import dense, pack_panels
+from compiler.lowering.packing import dense, pack_for_gpu, pack_panels
 
 
 @lowers("Conv", takes_epilogue=True)
@@ -223,8 +223,10 @@ def _try_gpu(
     fp16 = known is not None and _uses_fp16(lowering)
     sizes = product(shape[:batch]), product(shape[batch:-1]), shape[-1], product(weights.shape[-3:])
     plan = plan_gpu_convolution(gpu, *sizes, fp16)
-    if known is not None:
-        weights = lowering.constant(pack_gpu_weights(known, fp16))
+    if known is not None and fp16:
+        weights = lowering.constant(known.astype(np.float16))
+    if lowering.is_constant(weights):
+        weights = pack_for_gpu(lowering, weights)
     weights = lowering.broadcast(weights, (*shape[:batch], *weights.shape[batch:]))
     try:
         lowering.launch(

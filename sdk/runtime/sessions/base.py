@@ -48,8 +48,7 @@ class Session(ABC):
     """One thread's VM, thread pool and working memory. Only the thread that made it may use it."""
 
     def __init__(self, variant: LoadedVariant) -> None:
-        configure = variant.ffi.get_global_func("runtime.config_threadpool")
-        native.start_thread_pool(configure, variant.threads)
+        native.start_thread_pool(variant.threads)
         self.variant = variant
         # This comes before the VM, which looks up the function that it registers.
         accelerator = variant.accelerator

@@ -17,7 +17,7 @@ def gpu_variant(target="opencl", **changes):
     backend, _, architecture = target.partition(":")
     plan = replace(PLAN, backend=backend, architecture=architecture or None, **changes)
     binary = architecture.encode() or None
-    return variant(target=target, gpu=GpuCode(plan, target.encode(), binary, b"device weights"))
+    return variant(target=target, gpu=GpuCode(plan, target.encode(), binary))
 
 
 def nvidia(capability, index=0):

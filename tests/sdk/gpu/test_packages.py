@@ -23,7 +23,7 @@ def test_the_plan_and_the_members_come_back(path):
         assert package.read({cuda.gpu_binary})[cuda.gpu_binary].tobytes() == b"sm_90"
     assert opencl.gpu == PLAN and list(opencl.gpu.kernels) == ["b", "a"]
     assert (opencl.gpu_binary, cpu.gpu) == (None, None)
-    assert opencl.gpu_weights == cuda.gpu_weights
+    assert opencl.weights == cuda.weights == cpu.weights
     assert pickle.loads(pickle.dumps(package.manifest)) == package.manifest
 
 
@@ -33,7 +33,7 @@ def test_only_a_gpu_variant_needs_the_newer_runtime(path, tmp_path):
             assert package.manifest.versions.runtime_functions == needed
 
 
-@pytest.mark.parametrize("member", ["0/kernels.cl", "1/kernels.cubin", "0/gpu-weights.bin"])
+@pytest.mark.parametrize("member", ["0/kernels.cl", "1/kernels.cubin"])
 def test_device_members_are_checked(path, member):
     members = members_of(path)
     members[f"variants/{member}"] = members[f"variants/{member}"].upper()

@@ -17,9 +17,9 @@ from sdk.base import memory
 from sdk.package import archive
 from sdk.package.reading import Package
 from sdk.runtime import native
-from tests.sdk.helpers import members_of, rezip, variant, with_manifest, write
+from tests.sdk.helpers import members_of, rezip, variant, weights_of, with_manifest, write
 
-WEIGHTS, INPUT = "variants/0/weights.bin", "reference/input-0.npy"
+CODE, WEIGHTS, INPUT = "variants/0/code.so", "weights.bin", "reference/input-0.npy"
 # Offsets in an entry of the zip directory.
 FLAGS, PACKED_SIZE, SIZE, HEADER_OFFSET = 8, 20, 24, 42
 
@@ -138,9 +138,9 @@ def test_a_member_is_never_inflated_beyond_its_declared_size(path, name):
 
 
 def test_zeros_may_inflate_a_thousandfold_if_they_fit_in_memory(path, monkeypatch):
-    write(path, variants=[variant(weights=bytes(8 << 20))])
+    write(path, variants=[variant(code=bytes(8 << 20))])
     with Package(rezip(path, members_of(path), zipfile.ZIP_DEFLATED)) as package:
-        assert package.read({WEIGHTS})[WEIGHTS].size > 500 * path.stat().st_size
+        assert package.read({CODE})[CODE].size > 500 * path.stat().st_size
     monkeypatch.setattr(memory, "available_bytes", lambda: 4_000_000)
     with pytest.raises(DeviceError, match="inflates to 8 MB, and 4 MB are free"):
         load_model(path)
@@ -161,8 +161,7 @@ def test_what_the_zip_command_writes_opens(path, tmp_path, flags):
     (tmp_path / "__MACOSX/modèle/._manifest.json").write_bytes(b"\0\5\x16\7")
     command = ["zip", "-q", *flags.split(), "again.zip", "modèle", "__MACOSX"]
     subprocess.run(command, cwd=tmp_path, check=True)
-    with Package(tmp_path / "again.zip") as package:
-        assert package.read({WEIGHTS})[WEIGHTS].tobytes() == variant().weights
+    assert weights_of(tmp_path / "again.zip") == weights_of(path)
 
 
 def npy(descr="<f4", shape=(2,)):

@@ -11,6 +11,7 @@ from sdk import DeviceError, PackageError, load_model
 from sdk.package.archive import PIECE_BYTES
 from sdk.package.reading import Package
 from sdk.package.recipe import Recipe
+from sdk.package.writing import WEIGHTS
 from sdk.runtime import native
 from tests.sdk.helpers import (
     members_of,
@@ -18,11 +19,11 @@ from tests.sdk.helpers import (
     rezip,
     run_script,
     variant,
+    weights_of,
     with_manifest,
     write,
 )
 
-WEIGHTS = "variants/0/weights.bin"
 LARGE_WEIGHTS = np.random.default_rng(0).bytes(3 * PIECE_BYTES + 5)
 
 
@@ -35,11 +36,6 @@ def no_code_is_loaded(monkeypatch):
 def path(tmp_path):
     other = variant(target="other", architecture="riscv64", code=b"other code", weights=b"w")
     return write(tmp_path / "model.sight", variants=[variant(), other])
-
-
-def weights_of(path):
-    with Package(path) as package:
-        return package.read({WEIGHTS})[WEIGHTS].tobytes()
 
 
 def test_everything_written_is_read_back(tmp_path):
@@ -69,9 +65,10 @@ def test_members_are_stored_aligned_with_their_sha256(tmp_path, weights):
 
 
 def test_equal_weights_are_stored_once(tmp_path):
-    path = write(tmp_path / "m.sight", variants=[variant(), variant(target="b", code=b"b")])
-    with Package(path) as package:
-        assert [each.weights for each in package.manifest.variants] == [WEIGHTS, WEIGHTS]
+    variants = [variant(LARGE_WEIGHTS), variant(), variant(LARGE_WEIGHTS, target="b", code=b"b")]
+    with Package(write(tmp_path / "m.sight", variants=variants)) as package:
+        assert {each.weights for each in package.manifest.variants} == {WEIGHTS}
+        assert package.manifest.members[WEIGHTS].size < len(LARGE_WEIGHTS) + 1000
 
 
 def test_the_file_gets_the_permissions_that_the_umask_gives(tmp_path):
@@ -126,7 +123,7 @@ def test_a_truncated_package_is_refused(path):
 @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 def test_any_altered_or_missing_member_is_refused(path, compression):
     members = members_of(path)
-    assert len(members) == 8
+    assert len(members) == 7
     for name, data in members.items():
         altered = data.replace(b"model", b"Model") if name == "manifest.json" else b"~" + data[1:]
         with pytest.raises(PackageError, match="does not match its checksum"):
@@ -163,7 +160,7 @@ def test_a_wrong_byte_anywhere_is_refused_or_harmless(path, compression):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda manifest: manifest.update(format_version=2), "format version 2, newer.*Upgrade"),
+        (lambda manifest: manifest.update(format_version=3), "format version 3, newer.*Upgrade"),
         (lambda manifest: manifest["versions"].update(tvm="0.100.0"), "TVM version 0.100.0"),
         (lambda manifest: manifest["versions"].update(tvm_ffi="1.0.0"), "tvm-ffi version 1.0.0"),
         (lambda manifest: manifest["versions"].update(runtime_functions=99), "runtime functions"),
@@ -178,7 +175,7 @@ def test_a_manifest_that_this_release_cannot_follow_is_refused(path, edit, messa
 
 def test_unknown_manifest_keys_are_ignored(path):
     with_manifest(path, path, lambda manifest: manifest["variants"][0].update(added_later=1))
-    assert weights_of(path) == variant().weights
+    assert weights_of(path) == b"weights" * 9
 
 
 @pytest.mark.parametrize(
@@ -216,7 +213,7 @@ def test_what_is_not_a_package_is_named_as_such(tmp_path):
 
 
 def test_a_large_package_is_read_after_the_main_thread_has_ended(tmp_path):
-    path = write(tmp_path / "m.sight", variants=[variant(weights=bytes(3 * PIECE_BYTES))])
+    path = write(tmp_path / "m.sight", variants=[variant(weights=LARGE_WEIGHTS)])
     script = """
         import sys, threading
         from sdk.package.reading import Package

@@ -58,7 +58,7 @@ def test_cuda_variants_hold_machine_code_and_ptx_and_share_their_weights(command
         (platform.machine(), "sm_90"),
         ("aarch64", "sm_87"),
     ]
-    assert len({variant.gpu_weights for variant in variants}) == 1
+    assert len({variant.weights for variant in variants}) == 1
     for variant in variants:
         assert members[variant.gpu_binary].startswith(b"\x7fELF")
         assert f".target {variant.gpu.architecture}".encode() in members[variant.gpu_source]

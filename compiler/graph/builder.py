@@ -8,7 +8,7 @@ A rule gets a builder that is anchored at a node, and returns what replaces the 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -56,7 +56,9 @@ class Builder:
     def constant(self, array: Array) -> ir.Value:
         """Add the array as an initializer of the main graph."""
         name = fresh_name(self.graph, self.anchor.name)
-        tensor = ir.tensor(np.asarray(array, order="C"), name=name)
+        # A transposed matrix stays a view, so that tied weights are held and stored once.
+        order: Literal["C", "F"] = "F" if np.isfortran(np.asarray(array)) else "C"
+        tensor = ir.tensor(np.asarray(array, order=order), name=name)
         value = ir.val(name, tensor.dtype, np.shape(array), const_value=tensor)
         self.graph.register_initializer(value)
         return value

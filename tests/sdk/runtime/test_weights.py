@@ -65,12 +65,12 @@ def large_package(compiled):
 @pytest.mark.slow
 def test_stored_weights_are_given_back_as_they_are_packed(large_package):
     script = """
-        import re, sys
+        import sys
         from pathlib import Path
         from sdk import load_model
 
         def megabytes(field):
-            return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
+            return int(Path("/proc/self/status").read_text().split(field)[1].split()[1]) / 1e3
 
         load_model(sys.argv[2]).close()
         before = megabytes("VmRSS")

@@ -38,7 +38,7 @@ _MAX_GATHERED_LANES = 8
 _MIXED_ROWS = 3
 
 
-def _generic(
+def generic_kernel(
     write: Callable[..., None], target: Target, views: Sequence[View], *settings: Any
 ) -> Kernel:
     """Return a call of the kernel ``write(builder, *tensors, *settings)``.
@@ -79,7 +79,7 @@ def copy_weights(target: Target, source: View, output: View) -> Kernel:
     views = collapse([view.transpose(order) for view in (output, source.broadcast(output.shape))])
     while views[0].rank < _COPY_RANK:
         views = [view.insert_axis(0) for view in views]
-    return _generic(_copy_weights, target, views)
+    return generic_kernel(_copy_weights, target, views)
 
 
 def _copy_weights(kernel: KernelBuilder, output: Tensor, source: Tensor) -> None:
@@ -99,7 +99,7 @@ def widen_weights(target: Target, codes: View, zeros: View, scales: View, output
     along_channels = output.shape[2] == 1 < output.shape[1]
     if along_channels:
         output, codes = (view.transpose((0, 2, 1)) for view in (output, codes))
-    return _generic(_widen_weights, target, [output, codes, zeros, scales], along_channels)
+    return generic_kernel(_widen_weights, target, [output, codes, zeros, scales], along_channels)
 
 
 def _widen_weights(
@@ -137,7 +137,7 @@ def pack_weights(target: Target, source: View, output: View) -> Kernel:
     The source is ``(batch, filters, chunks, rows, columns, channels)``, and the output is a dense
     ``(batch, panels, chunks, rows, columns, channels, panel)``.
     """
-    return _generic(_pack_weights, target, [output, source])
+    return generic_kernel(_pack_weights, target, [output, source])
 
 
 def _pack_weights(kernel: KernelBuilder, output: Tensor, source: Tensor) -> None:
@@ -175,7 +175,7 @@ def _pack_weights(kernel: KernelBuilder, output: Tensor, source: Tensor) -> None
 
 def transform_weights(target: Target, matrix: View, source: View, output: View) -> Kernel:
     """Write ``matrix @ source``, summed in float64. Both are dense ``(batch, rows, columns)``."""
-    return _generic(_transform_weights, target, [output, matrix, source])
+    return generic_kernel(_transform_weights, target, [output, matrix, source])
 
 
 def _transform_weights(

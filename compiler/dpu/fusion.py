@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +16,9 @@ from compiler.dpu.layers import Layer, StaysOnHostError, Substitute, check_limit
 from compiler.dpu.operators import DYNAMIC_SHAPE, identity, layer_of
 from compiler.dpu.options import Dpu
 from compiler.graph import dims
+from compiler.graph.probing import evaluate, hard_sigmoid, sigmoid
 from compiler.graph.values import (
     Array,
-    attribute,
-    constant_of,
     has_one_use,
     is_resolved,
     kind_of,
@@ -34,14 +32,6 @@ from compiler.quantize.accuracy import SELECTING_OPERATORS
 LEAKY_SLOPE = 26 / 256
 _MAX_NODES = 6
 _PROBES = np.concatenate([[-1, -1e30, 1e30], np.linspace(-9, 9, 73)])
-
-
-def hard_sigmoid(x: Array) -> Array:
-    return np.asarray(np.clip(x + 3, 0, 6) / 6)
-
-
-def _sigmoid(x: Array) -> Array:
-    return np.asarray(0.5 + np.tanh(x / 2) / 2)
 
 
 # The DPU's activation functions, by their names in an xmodel.
@@ -75,7 +65,7 @@ def activation_after(value: ir.Value, first: ir.Node | None = None) -> Activatio
         own = [each for each in known if first is None or each is not value]
         readers = (first, *(node for each in own for node in each.consumers()))
         fresh = (node for node in readers if node is not None and node not in nodes)
-        steps = ((node, _evaluate(node, known)) for node in fresh if node.graph is value.graph)
+        steps = ((node, evaluate(node, known)) for node in fresh if node.graph is value.graph)
         node, numbers = next(((n, x) for n, x in steps if x is not None), (None, None))
         if node is None or numbers is None or shape_of(node.outputs[0]) != shape_of(value):
             break
@@ -97,10 +87,10 @@ def _identify(numbers: Array, result: ir.Value) -> tuple[str, str | None] | None
     slope = -numbers[0]
     if 0 < slope < 1 and equals(np.maximum(_PROBES, _PROBES * slope)):
         return "leaky-relu", "leaky"
-    if equals(_PROBES * _sigmoid(_PROBES)):
+    if equals(_PROBES * sigmoid(_PROBES)):
         return "hard-swish", "hard-swish"
     # Only a gate is approximated, because any other sigmoid probably computes the scores.
-    if equals(_sigmoid(_PROBES)) and _is_gate(result):
+    if equals(sigmoid(_PROBES)) and _is_gate(result):
         return "hard-sigmoid", "hard-sigmoid"
     return None
 
@@ -112,43 +102,6 @@ def _is_gate(value: ir.Value) -> bool:
         else kind_of(node) == "Mul" and all(v.const_value is None for v in operands(node))
         for node in value.consumers()
     )
-
-
-def _evaluate(node: ir.Node, known: dict[ir.Value, Array]) -> Array | None:
-    """Evaluate an elementwise node of known values and scalar constants, or return None."""
-    if (formula := _FORMULAS.get(kind_of(node))) is None:
-        return None
-    arguments: list[Array | None] = []
-    for value in node.inputs:
-        array = constant_of(value)
-        if value is None or value in known:
-            arguments.append(None if value is None else known[value])
-        elif array is not None and array.size and (array == array.flat[0]).all():
-            arguments.append(np.array(array.flat[0], np.float64))
-        else:
-            return None
-    with np.errstate(all="ignore"):
-        return np.asarray(formula(node, *arguments))
-
-
-_FORMULAS: dict[str, Callable[..., Array]] = {
-    "Add": lambda _, a, b: a + b,
-    "Sub": lambda _, a, b: a - b,
-    "Mul": lambda _, a, b: a * b,
-    "Div": lambda _, a, b: a / b,
-    "Neg": lambda _, x: -x,
-    "Max": lambda _, *each: reduce(np.maximum, each),
-    "Min": lambda _, *each: reduce(np.minimum, each),
-    "Relu": lambda _, x: np.maximum(x, 0),
-    "Clip": lambda _, x, low=None, high=None: np.clip(x, -np.inf if low is None else low, high),
-    "LeakyRelu": lambda node, x: np.where(x < 0, x * attribute(node, "alpha", 0.01), x),
-    "PRelu": lambda _, x, slope: np.where(x < 0, x * slope, x),
-    "Sigmoid": lambda _, x: _sigmoid(x),
-    "HardSigmoid": lambda node, x: np.clip(
-        x * attribute(node, "alpha", 0.2) + attribute(node, "beta", 0.5), 0, 1
-    ),
-    "HardSwish": lambda _, x: x * hard_sigmoid(x),
-}
 
 
 # SiLU is within 0.003 of 0 below this.

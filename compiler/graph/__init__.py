@@ -8,6 +8,7 @@ shapes       How symbolic dimensions and run-time checks are stored in a graph.
 values       Read-only helpers on values and nodes.
 spilling     Keeping large weights in temporary files.
 elementwise  Each elementwise operator, declared once as a formula.
+probing      Evaluating elementwise nodes on sample numbers.
 operators    The sets of operators, including the core that back ends implement.
 editing      Fresh names, attributes and node removal.
 inference/   The output shapes of one node, and its value where that is known at compile time.

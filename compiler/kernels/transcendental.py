@@ -49,6 +49,21 @@ _ERF_OVER_X = _fit(lambda s: math.erf(s**0.5) / s**0.5, 0, 1, 6)
 _LOG_ERFC = _fit(lambda t: math.log(math.erfc(t + 2.5)), -1.5, 1.5, 8)
 _ATANH_OVER_X = _fit(lambda s: math.atanh(s**0.5) / s**0.5, 0, 0.03, 3)
 
+# The coefficients below are minimax fits. For r within 1/16 of 0, 256 ** r is within 5e-7 of
+# (r * r + EVEN + ODD * r) / (r * r + EVEN - ODD * r).
+_EXP_EVEN, _EXP_ODD = 0.391236171, 1.084730210
+# GELU is x times a distribution function. For t from 0 to the end, that function at -t is
+# ((end - t) * polynomial(t)) ** 4, and beyond the end it is negligible.
+_GELU_END = 5.625
+_NORMAL_TAIL = (
+    *(0.149492696, -0.00324279466, -0.00950099435, -0.000861644687),
+    *(0.000520793197, 8.68187271e-05, -3.93988412e-05, 3.41586133e-06),
+)
+_TANH_TAIL = (
+    *(0.149492726, -0.00324393506, -0.00949568674, -0.000837603235, 0.000507929653),
+    *(0.00014679537, -9.62864069e-05, 1.91357649e-05, -1.38247594e-06),
+)
+
 
 def exp(kernel: KernelBuilder, x: Expr) -> Expr:
     """Return e to the power of x. Results that would be subnormal are 0."""
@@ -81,12 +96,29 @@ def silu(kernel: KernelBuilder, x: Expr) -> Expr:
     scale, rounder = 1 / math.log(2) / 8, _ROUNDER / 8
     rounded = kernel.let(bounded * -scale + rounder)
     rest = kernel.let(bounded * -scale - kernel.let(rounded - rounder))
-    # Padé's approximant of degree 3: exp(rest / scale) is (even + odd) / (even - odd).
-    square = kernel.let(rest * rest)
-    even = kernel.let(square + 10 * scale**2)
-    odd = kernel.let((square * (1 / (12 * scale)) + 5 * scale) * rest)
+    even, odd = kernel.let(rest * rest + _EXP_EVEN), kernel.let(rest * _EXP_ODD)
     above, below = kernel.let(even + odd), kernel.let(even - odd)
     return x * below / (above * _power_of_two(rounded) + below)
+
+
+def gelu(kernel: KernelBuilder, x: Expr) -> Expr:
+    """Return x * (1 + erf(x / sqrt(2))) / 2."""
+    return _gated(kernel, x, _NORMAL_TAIL)
+
+
+def gelu_tanh(kernel: KernelBuilder, x: Expr) -> Expr:
+    """Return the form of GELU that is defined with tanh."""
+    return _gated(kernel, x, _TANH_TAIL)
+
+
+def _gated(kernel: KernelBuilder, x: Expr, tail: Sequence[float]) -> Expr:
+    """Return x times a symmetric distribution function, with no exponential and no division."""
+    size = kernel.let(tirx.abs(x))
+    step = kernel.let(select(x > 0.0, like(1.0, x), 0.0))
+    bounded = kernel.let(at_most(size, _GELU_END))
+    root = kernel.let(_polynomial(bounded, tail) * (_GELU_END - bounded))
+    square = kernel.let(root * root)
+    return size * (step - square * square)
 
 
 def tanh(kernel: KernelBuilder, x: Expr) -> Expr:

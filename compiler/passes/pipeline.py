@@ -22,6 +22,7 @@ from compiler.passes.optimize.fold_pads import fold_pads
 from compiler.passes.optimize.fold_scales import fold_scales
 from compiler.passes.optimize.hoist_conv_above_pool import hoist_conv_above_pool
 from compiler.passes.optimize.hoist_conv_above_resize import hoist_conv_above_resize
+from compiler.passes.optimize.merge_activations import merge_activations
 from compiler.passes.optimize.merge_duplicates import merge_duplicates
 from compiler.passes.optimize.merge_grouped_convs import merge_grouped_convs
 from compiler.passes.optimize.merge_views import merge_views
@@ -108,6 +109,7 @@ PHASES: dict[str, list[Pass]] = {
         sink_transposes,
         merge_views,
         merge_duplicates,
+        merge_activations,
         fold_pads,
         merge_grouped_convs,
         fold_scales,

@@ -5,6 +5,7 @@ Every pass needs core operators in canonical form, and keeps them so.
 sink_transposes          Cancels the Transposes of a channels-last export.
 merge_views              Merges chains of Reshape, Transpose and Slice.
 merge_duplicates         Eliminates common subexpressions.
+merge_activations        Turns the nodes that spell out GELU or hard swish into one.
 fold_pads                Folds a Pad into a convolution or pool.
 merge_grouped_convs      Turns one convolution per group into a grouped convolution.
 fold_scales              Folds batch normalization and other scales into weights.

@@ -77,6 +77,8 @@ class Backend(ABC):
     flags: ClassVar[Mapping[str, Mapping[str, Any]]]
     # Whether the front end should make dynamic dimensions static where it can guess them.
     needs_static_shapes: ClassVar[bool] = False
+    # Whether the passes may split a convolution into a sum of several, to save multiplications.
+    splits_layers: ClassVar[bool] = True
 
     @staticmethod
     @abstractmethod

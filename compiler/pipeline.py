@@ -35,7 +35,7 @@ def run_pipeline(options: Options, backends: Sequence[Backend], progress: Progre
     def analyze(options: Options) -> tuple[Job, Choice, Callable[[Job], Contents]]:
         source = _read(options, first.needs_static_shapes, given_labels is None, progress)
         job = Job(options, progress, dump, source)
-        stem = _simplify(job)
+        stem = _simplify(job, first.splits_layers)
         compile_first = first.plan(job)
         job = _add_given_inputs(job)
         choice = _choose_recipe(job, asked_recipe, given_labels, stem)
@@ -71,7 +71,7 @@ def _read(options: Options, static: bool, needs_labels: bool, progress: Progress
         )
 
 
-def _simplify(job: Job) -> Stem:
+def _simplify(job: Job, split_layers: bool) -> Stem:
     """Simplify the graph. Return its stem, as it was before the optimisations changed it."""
     model, stems = job.source.model, []
 
@@ -83,7 +83,7 @@ def _simplify(job: Job) -> Stem:
     with job.progress.stage("Simplifying the graph"):
         job.dump.graph("read", model)
         before = len(model.graph)
-        simplify(model, after_phase)
+        simplify(model, after_phase, split_layers)
         spill_constants(model.graph)
         job.progress.say(f"{before} nodes became {len(model.graph)}.")
     return stems[0]

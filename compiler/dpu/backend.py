@@ -37,6 +37,8 @@ class DpuBackend(Backend):
     )
     target_names = (*BOARDS, f"{ANY_BOARD}:0xFINGERPRINT")
     needs_static_shapes = True
+    # The DPU would round each term to 8 bits, and it applies few activations after a sum.
+    splits_layers = False
     flags: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "min_agreement": {
             "type": float,

@@ -25,8 +25,10 @@ from compiler.passes.optimize.hoist_conv_above_resize import hoist_conv_above_re
 from compiler.passes.optimize.merge_activations import merge_activations
 from compiler.passes.optimize.merge_duplicates import merge_duplicates
 from compiler.passes.optimize.merge_grouped_convs import merge_grouped_convs
+from compiler.passes.optimize.merge_linear_layers import merge_linear_layers
 from compiler.passes.optimize.merge_views import merge_views
 from compiler.passes.optimize.sink_transposes import sink_transposes
+from compiler.passes.optimize.split_conv_at_resize import split_conv_at_resize
 from compiler.passes.resolve.rewrites import (
     activations,
     attention,
@@ -115,7 +117,9 @@ PHASES: dict[str, list[Pass]] = {
         fold_scales,
         fold_focus,
         hoist_conv_above_pool,
+        split_conv_at_resize,
         hoist_conv_above_resize,
+        merge_linear_layers,
         merge_duplicates,
     ],
 }
@@ -137,7 +141,11 @@ REWRITTEN = (
 )
 
 
-def simplify(model: ir.Model, after_phase: Callable[[str, ir.Model], None] | None = None) -> None:
+def simplify(
+    model: ir.Model,
+    after_phase: Callable[[str, ir.Model], None] | None = None,
+    split_layers: bool = True,
+) -> None:
     """Rewrite the model in place into core operators whose shapes are all known.
 
     Nodes that cannot be rewritten stay as they are, so that lowering can report them all at once.
@@ -146,6 +154,7 @@ def simplify(model: ir.Model, after_phase: Callable[[str, ir.Model], None] | Non
         model: A model from a front end.
         after_phase: Called with the phase's name and the model after each of `PHASES`. It must
             not change the model.
+        split_layers: Whether a convolution may become a sum of several.
 
     Raises:
         CompileError: A node does not fit the shapes of its inputs, or a pass failed.
@@ -154,6 +163,8 @@ def simplify(model: ir.Model, after_phase: Callable[[str, ir.Model], None] | Non
     _run(remove_dead_nodes, model)
     for name, passes in PHASES.items():
         for graph_pass in passes:
+            if graph_pass is split_conv_at_resize and not split_layers:
+                continue
             _run(graph_pass, model)
             _run(remove_dead_nodes, model)
         if after_phase is not None:

@@ -11,5 +11,7 @@ merge_grouped_convs      Turns one convolution per group into a grouped convolut
 fold_scales              Folds batch normalization and other scales into weights.
 fold_focus               Folds YOLO's Focus stem into its convolution.
 hoist_conv_above_pool    Moves a pointwise convolution before an AveragePool.
+split_conv_at_resize     Mixes the upsampled parts of a Concat before they are upsampled.
 hoist_conv_above_resize  Moves a convolution's multiplications before an upsampling Resize.
+merge_linear_layers      Merges two linear layers in a row.
 """

@@ -22,7 +22,6 @@ from compiler.graph.values import (
     operand,
     optional_operand,
     producer,
-    rank_of,
     shape_of,
 )
 
@@ -58,18 +57,42 @@ def _can_hoist(node: ir.Node) -> bool:
 
 
 def _is_worthwhile(resize: ir.Node) -> bool:
-    source, result = operand(resize, 0), resize.outputs[0]
-    before, after = shape_of(source), shape_of(result)
+    result = resize.outputs[0]
     return (
-        rank_of(source) == 4
-        and optional_operand(resize, 1) is None  # Extrapolation is not linear.
-        and before[:2] == after[:2]
-        and dims.is_static(*before[1:], *after[1:])
+        upsampling_factor(resize) >= _MIN_GROWTH
+        and dims.is_static(*shape_of(operand(resize, 0))[1:], *shape_of(result)[1:])
         and len(result.uses()) == 1
         and not result.is_graph_output()
-        and before[1] >= _MIN_CHANNELS
-        and dims.product(after[2:]) >= _MIN_GROWTH * dims.product(before[2:])
+        and shape_of(result)[1] >= _MIN_CHANNELS
     )
+
+
+def upsampling_factor(resize: ir.Node) -> float:
+    """Return about how many times a Resize multiplies the pixels of an NCHW image.
+
+    The answer is 0 if the Resize does not commute with a mix of the channels.
+    """
+    before, after = shape_of(operand(resize, 0)), shape_of(resize.outputs[0])
+    scales = optional_operand(resize, 2)
+    commutes = (
+        len(before) == 4
+        and before[:2] == after[:2]
+        and dims.is_static(before[1])
+        and (scales is None or ((known := constant_of(scales)) is not None and known[1] == 1))
+        # Extrapolation is not linear, and a policy's scale depends on the number of channels.
+        and attribute(resize, "coordinate_transformation_mode") != "tf_crop_and_resize"
+        and attribute(resize, "keep_aspect_ratio_policy", "stretch") == "stretch"
+    )
+    small, large = (dims.estimate(dims.product(shape[2:])) for shape in (before, after))
+    return large / max(small, 1) if commutes else 0
+
+
+def resize_like(build: Builder, resize: ir.Node, image: ir.Value) -> ir.Value:
+    """Resize an image as this node resizes its own, which may have other channels."""
+    batch, _, *spatial = shape_of(resize.outputs[0])
+    shape, scales = (batch, shape_of(image)[1], *spatial), optional_operand(resize, 2)
+    sizes = list(shape) if scales is None and dims.is_static(*shape) else None
+    return build.shaped(shape, "Resize", image, None, scales, sizes, **attributes(resize))
 
 
 def _reordered(build: Builder, node: ir.Node, resize: ir.Node) -> ir.Value:
@@ -80,14 +103,11 @@ def _reordered(build: Builder, node: ir.Node, resize: ir.Node) -> ir.Value:
     pointwise = {"kernel_shape": [1, 1], "pads": [0] * 4, "dilations": [1, 1]}
     convolved = build.op("Conv", operand(resize, 0), by_position, **attributes(node) | pointwise)
 
-    batch, _, *spatial = shape_of(resize.outputs[0])
-    shape, scales = (batch, filters, *spatial), optional_operand(resize, 2)
-    sizes = list(shape) if scales is None and dims.is_static(batch) else None
-    growth = np.subtract(shape_of(node.outputs[0])[2:], spatial)
+    growth = np.subtract(shape_of(node.outputs[0])[2:], shape_of(resize.outputs[0])[2:])
     total = None
     for index, position in enumerate(itertools.product(*map(range, kernel))):
         part = build.slice(convolved, {1: range(index * filters, (index + 1) * filters)})
-        part = build.shaped(shape, "Resize", part, None, scales, sizes, **attributes(resize))
+        part = resize_like(build, resize, part)
         before = attribute(node, "pads")[:2] - np.multiply(position, attribute(node, "dilations"))
         pads = [0, 0, *before.tolist(), 0, 0, *(growth - before).tolist()]
         part = build.op("Pad", part, pads, mode="constant") if any(pads) else part

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+from collections.abc import Callable
 from dataclasses import fields
 from tokenize import TokenError
 from typing import Any, Union
@@ -21,7 +22,7 @@ from sdk.package.compact.sketch import Sketch
 Stored = Union[NDArray[Any], Pattern, Residues, Sketch]
 
 # The fields that are Python numbers, by their annotations, and how each is read from its array.
-_CONVERSIONS = {
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "int": lambda array: int(array.item()),
     "float": lambda array: float(array.item()),
     "tuple[int, ...]": lambda array: tuple(map(int, array)),

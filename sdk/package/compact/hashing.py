@@ -18,7 +18,7 @@ def random_bytes(seed: str, count: int) -> Bytes:
 
 def random_indices(seed: str, count: int, size: int) -> NDArray[np.intp]:
     """Return ``count`` random numbers from 0 to ``size`` - 1."""
-    return (random_bytes(seed, 8 * count).view("<u8") % np.uint64(size)).astype(np.intp)
+    return np.asarray(random_bytes(seed, 8 * count).view("<u8") % np.uint64(size), np.intp)
 
 
 def digest_of(array: NDArray[Any]) -> Bytes:

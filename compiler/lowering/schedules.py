@@ -25,7 +25,7 @@ class Schedule:
     l2: float = 1.0
     registers: float = 1.0
     # Which convolution algorithm to use, by rank of estimated cost, with 0 the cheapest. Direct
-    # convolution is one of the ranked candidates, and None forces it.
+    # convolution is one of the ranked candidates, and None forces it, over the paired product too.
     winograd: int | None = 0
     # Whether the layer may use fp16 in an fp16 build.
     fp16: bool = True

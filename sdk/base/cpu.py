@@ -13,6 +13,7 @@ from sdk.base import cgroups
 from sdk.base.cgroups import read_system_file
 
 _ARCHITECTURE_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
+_ZEN_3 = 25  # Its number as a "cpu family".
 # Maps a feature's name in /proc/cpuinfo, or the prefix of a family of them, to numpy's name.
 _NUMPY_FEATURES = {
     "avx": "AVX",
@@ -35,16 +36,19 @@ def host_architecture() -> str:
 def host_features() -> frozenset[str]:
     """Return the instruction set extensions, named as in /proc/cpuinfo."""
     features = {"fp", "asimd"} if host_architecture() == "aarch64" else set()
-    for line in read_system_file(Path("/proc/cpuinfo")).splitlines():
-        key, _, value = line.partition(":")
-        if key.strip() in ("flags", "Features"):
-            features.update(value.split())
-            break
+    features.update(_cpuinfo("flags", "Features").split())
     detected = _features_from_numpy()
     if detected.get("ASIMDDP"):
         features.add("asimddp")
     absent = tuple(ours for ours, its in _NUMPY_FEATURES.items() if detected.get(its) is False)
     return frozenset(feature for feature in features if not feature.startswith(absent))
+
+
+@cache
+def has_separate_adders() -> bool:
+    """Return whether vector additions run at full rate beside FMAs, as on AMD's Zen 3 and later."""
+    family = _cpuinfo("cpu family")
+    return _cpuinfo("vendor_id") == "AuthenticAMD" and family.isdigit() and int(family) >= _ZEN_3
 
 
 def allowed_cpus() -> list[int]:
@@ -63,6 +67,15 @@ def usable_cores() -> int:
 def quota() -> float:
     """Return how many cores' worth of time the cgroups allow; infinity without a limit."""
     return min(cgroups.cpu_quotas(cgroups.membership(), cgroups.MOUNT), default=math.inf)
+
+
+def _cpuinfo(*keys: str) -> str:
+    """Return the first value in /proc/cpuinfo that has one of these keys, or an empty string."""
+    for line in read_system_file(Path("/proc/cpuinfo")).splitlines():
+        key, _, value = line.partition(":")
+        if key.strip() in keys:
+            return value.strip()
+    return ""
 
 
 def _features_from_numpy() -> dict[str, bool]:

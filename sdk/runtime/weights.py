@@ -6,6 +6,7 @@ The library holds the plan, as JSON, so that the two cannot disagree:
 - ``tensors``: the size of each stored tensor that is needed, by name.
 - ``steps``: for each, a kernel's name and its arguments. A string stands for a block or a tensor.
   The step ``copy`` takes a destination and a source, each with an offset, and a number of bytes.
+  The step ``has_adders`` takes a block and an offset, and sets that byte for this processor.
 """
 
 from __future__ import annotations
@@ -15,15 +16,14 @@ from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple, Union
 
-from sdk.base import memory
-from sdk.base.cpu import usable_cores
+from sdk.base import cpu, memory
 from sdk.base.errors import DeviceError
 from sdk.base.memory import Bytes, BytesLike
 from sdk.base.worker import Worker
 from sdk.package.weights import inflated, misfit, split_tensors
 from sdk.runtime import native
 
-PLAN_FUNCTION, COPY = "loading_plan", "copy"
+PLAN_FUNCTION, COPY, HAS_ADDERS = "loading_plan", "copy", "has_adders"
 HOST, DEVICE, SCRATCH = "host", "device", "scratch"
 # Loading is bound by memory, which more threads than these cannot speed up.
 _MAX_THREADS = 8
@@ -57,7 +57,7 @@ def load_weights(library: Any, stored: StoredWeights, threads: int) -> LoadedWei
         raise misfit("a tensor is missing")
     _require_memory(sum(plan["blocks"].values()) - sum(p.size for s in spent.values() for p in s))
     blocks = {name: memory.allocate_pages(size) for name, size in plan["blocks"].items()}
-    threads = min(threads, usable_cores(), _MAX_THREADS)
+    threads = min(threads, cpu.usable_cores(), _MAX_THREADS)
 
     def run(_: None) -> None:
         function = cache(partial(library.get_function, query_imports=True))
@@ -71,6 +71,8 @@ def load_weights(library: Any, stored: StoredWeights, threads: int) -> LoadedWei
             arguments = [array(each) if isinstance(each, str) else each for each in listed]
             if kernel == COPY:
                 _copy(*arguments)
+            elif kernel == HAS_ADDERS:
+                _write_has_adders(*arguments)
             else:
                 function(kernel)(threads, *arguments)
             for part in spent.get(number, ()):
@@ -119,6 +121,10 @@ def _require_memory(needed: int) -> None:
             f"Not enough memory: the model's weights need another {needed / 1e6:,.0f} MB, and "
             f"{free / 1e6:,.0f} MB are free. Free some memory, or use a smaller model."
         )
+
+
+def _write_has_adders(destination: Bytes, at: int) -> None:
+    destination[at] = cpu.has_separate_adders()
 
 
 def _copy(destination: Bytes, at: int, source: Bytes, start: int, size: int) -> None:

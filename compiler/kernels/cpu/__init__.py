@@ -5,6 +5,7 @@ preprocess                        From an image's bytes to the model's input.
 input_packing, microkernel        Building blocks of the convolutions.
 convolution                       Direct convolution and matrix products. Read this one first.
 winograd, winograd_transforms     Winograd convolution.
+paired_product, paired_weights    Large products with fewer multiplications, for AMD's Zen.
 integer_convolution, integer_dot  The int8 convolution; `quantize` rounds floats to its input.
 sliding_window                    Depthwise convolution and pooling.
 separable                         Depthwise convolution fused with pointwise ones.

@@ -30,7 +30,7 @@ from compiler.kernels.views import View, collapse
 from compiler.targets import Target
 
 # The work is unknown when a kernel is written, so it always counts as enough for all threads.
-_ENOUGH_WORK = 1 << 30
+ENOUGH_WORK = 1 << 30
 _TASK_ELEMENTS = 1024
 _COPY_RANK = 6
 # Each lane is gathered from its own cache line, and L1 keeps this many even if they share a set.
@@ -69,7 +69,7 @@ def _function(
     return kernel.finish().function
 
 
-def _with_dense_rows(tensor: Tensor) -> Tensor:
+def with_dense_rows(tensor: Tensor) -> Tensor:
     return Tensor(tensor.memory, tensor.offset, tensor.shape, (*tensor.strides[:-1], 1))
 
 
@@ -84,7 +84,7 @@ def copy_weights(target: Target, source: View, output: View) -> Kernel:
 
 def _copy_weights(kernel: KernelBuilder, output: Tensor, source: Tensor) -> None:
     with (
-        kernel.parallel(output.shape[:-2], _ENOUGH_WORK) as outer,
+        kernel.parallel(output.shape[:-2], ENOUGH_WORK) as outer,
         nested(kernel, output.shape[-2:]) as inner,
     ):
         index = [*outer, *inner]
@@ -110,10 +110,10 @@ def _widen_weights(
     scales: Tensor,
     along_channels: bool,
 ) -> None:
-    output, codes, zeros, scales = map(_with_dense_rows, (output, codes, zeros, scales))
+    output, codes, zeros, scales = map(with_dense_rows, (output, codes, zeros, scales))
     *rows, length = output.shape
     counts = [*rows, ceil_div(length, _TASK_ELEMENTS)]
-    with kernel.parallel(counts, _ENOUGH_WORK) as (outer, row, block):
+    with kernel.parallel(counts, ENOUGH_WORK) as (outer, row, block):
         start, count = kernel.block_of(block, _TASK_ELEMENTS, length)
 
         def widen(at: Index, lanes: int) -> None:
@@ -141,10 +141,10 @@ def pack_weights(target: Target, source: View, output: View) -> Kernel:
 
 
 def _pack_weights(kernel: KernelBuilder, output: Tensor, source: Tensor) -> None:
-    output, dtype = _with_dense_rows(output), source.memory.dtype
+    output, dtype = with_dense_rows(output), source.memory.dtype
     lanes = min(kernel.lanes(dtype), _MAX_GATHERED_LANES)
     steps, width = output.shape[3:6], output.shape[6]
-    with kernel.parallel(output.shape[:3], _ENOUGH_WORK) as (batch, panel, chunk):
+    with kernel.parallel(output.shape[:3], ENOUGH_WORK) as (batch, panel, chunk):
         first, count = kernel.let(panel * width), source.shape[1]
         vectors = kernel.let(tirx.truncdiv(minimum(count - first, width), lanes))
 
@@ -181,7 +181,7 @@ def transform_weights(target: Target, matrix: View, source: View, output: View) 
 def _transform_weights(
     kernel: KernelBuilder, output: Tensor, matrix: Tensor, source: Tensor
 ) -> None:
-    output, source = _with_dense_rows(output), _with_dense_rows(source)
+    output, source = with_dense_rows(output), with_dense_rows(source)
     images, height, length = output.shape
 
     def mix(image: Index, rows: Sequence[Index], start: Index, at: Index, lanes: int) -> None:
@@ -194,7 +194,7 @@ def _transform_weights(
             output.store([image, row, start + at], cast(total.get(), output.memory.dtype))
 
     with (
-        kernel.parallel([images, ceil_div(length, _TASK_ELEMENTS)], _ENOUGH_WORK) as (image, block),
+        kernel.parallel([images, ceil_div(length, _TASK_ELEMENTS)], ENOUGH_WORK) as (image, block),
         kernel.loop(ceil_div(height, _MIXED_ROWS)) as group,
     ):
         start, count = kernel.block_of(block, _TASK_ELEMENTS, length)

@@ -1,7 +1,8 @@
 """Conv and ConvTranspose, and the choice of a kernel for each.
 
 A Conv is first offered for fusion with its neighbours (`separable`). Otherwise it gets the first
-kernel that applies: depthwise, Winograd, the GPU's implicit GEMM, or direct convolution.
+kernel that applies: depthwise, Winograd, the GPU's implicit GEMM, the paired product, or direct
+convolution.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from compiler.kernels.portable.dispatch import depthwise_convolution
 from compiler.kernels.views import View, collapse
 from compiler.kernels.window import POINTWISE, Window2D, WindowAxis
 from compiler.lowering.context import Lowering
+from compiler.lowering.operators.paired import try_paired
 from compiler.lowering.operators.registry import lowers
 from compiler.lowering.operators.separable import try_separable
 from compiler.lowering.operators.windows import as_planes, groups_first, image_operands, window_of
@@ -153,7 +155,9 @@ def launch_direct(
         if source.rank == batch + 2:
             source, *views = (view.insert_axis(batch) for view in (source, *views))
         epilogue = epilogue.with_views(views)
-    if _try_gpu(lowering, source, weights, window, epilogue):
+    if any(
+        attempt(lowering, source, weights, window, epilogue) for attempt in (_try_gpu, try_paired)
+    ):
         return
     plan = plan_convolution(lowering.host, source, epilogue.output, window)
     packed = pack_panels(lowering, weights, plan.panel, plan.chunk)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from compiler.kernels.cpu.paired_product import PAIRED_KERNEL
 from compiler.kernels.cpu.winograd import (
     WINOGRAD_KERNEL,
     direct_cost,
@@ -31,7 +32,7 @@ def try_winograd(
     target, rank = lowering.host, lowering.schedule.winograd
     plans = winograd_plans(target, source, epilogue.output, window)
     known = lowering.array(weights) if plans else None
-    if rank is None or known is None or _needs_direct(known):
+    if rank is None or known is None or needs_direct(known):
         return False
     direct = direct_cost(target, source, epilogue.output, window)
     candidates = sorted([None, *plans], key=lambda plan: plan.cost if plan else direct)
@@ -45,11 +46,13 @@ def try_winograd(
 
 
 def uses_winograd(program: Program) -> bool:
-    """Return whether any layer of the program uses a Winograd kernel."""
-    return any(kernel.name == WINOGRAD_KERNEL for kernel in all_kernels(program.steps))
+    """Return whether any layer uses Winograd's convolution or his inner-product identity."""
+    return any(
+        kernel.name in (WINOGRAD_KERNEL, PAIRED_KERNEL) for kernel in all_kernels(program.steps)
+    )
 
 
-def _needs_direct(weights: NDArray[Any]) -> bool:
+def needs_direct(weights: NDArray[Any]) -> bool:
     """Return whether weights rule out Winograd: they are all integers, or not all finite.
 
     Models that hold integers in floats rely on exact sums.

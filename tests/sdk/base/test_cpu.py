@@ -30,3 +30,18 @@ def test_usable_cores_respect_affinity_and_quota(monkeypatch, quotas, cores):
     monkeypatch.setattr(cpu, "allowed_cpus", lambda: list(range(8)))
     monkeypatch.setattr(cgroups, "cpu_quotas", lambda *_: quotas)
     assert cpu.usable_cores() == cores
+
+
+@pytest.mark.parametrize(
+    ("cpuinfo", "expected"),
+    [
+        ("vendor_id\t: AuthenticAMD\ncpu family\t: 25\n", True),
+        ("vendor_id\t: AuthenticAMD\ncpu family\t: 26\n", True),
+        ("vendor_id\t: AuthenticAMD\ncpu family\t: 23\n", False),
+        ("vendor_id\t: GenuineIntel\ncpu family\t: 25\n", False),
+        ("", False),
+    ],
+)
+def test_only_zen_3_and_later_have_separate_adders(monkeypatch, cpuinfo, expected):
+    monkeypatch.setattr(cpu, "read_system_file", lambda path: cpuinfo)
+    assert cpu.has_separate_adders.__wrapped__() is expected

@@ -1,0 +1,78 @@
+"""Chooses the paired product for wide layers with constant weights, and prepares those weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from compiler.graph.dims import is_static
+from compiler.kernels.builder import Address, Kernel
+from compiler.kernels.cpu.paired_product import PairedWeights, paired_product, plan_paired
+from compiler.kernels.cpu.paired_weights import balance_weights, balancing_scales
+from compiler.kernels.epilogue import Epilogue
+from compiler.kernels.views import View, collapse
+from compiler.kernels.window import Window2D
+from compiler.lowering.context import Lowering
+from compiler.lowering.operators.winograd import needs_direct
+from compiler.lowering.packing import pack_panels
+from sdk.base import cpu
+from sdk.runtime.weights import HAS_ADDERS
+
+
+def try_paired(
+    lowering: Lowering, source: View, weights: View, window: Window2D, epilogue: Epilogue
+) -> bool:
+    """Launch the paired product if it is faster, and return whether it did.
+
+    The operands are as for `launch_direct`.
+    """
+    if not _may_pair(lowering) or any(size != 1 for size in weights.shape[:-4]):
+        return False
+    weights = weights.transpose(range(weights.rank - 4, weights.rank))
+    views = collapse(epilogue.views, 0, epilogue.output.rank - 1)
+    if source.dtype != "float32" or views[0].rank != 2 or not is_static(*weights.shape):
+        return False
+    plan = plan_paired(lowering.host, views[0].shape[0], weights.shape)
+    known = lowering.array(weights) if plan else None
+    if plan is None or known is None or needs_direct(known):
+        return False
+    key = PairedWeights, weights, plan.panel
+    if key not in lowering.packed:
+        lowering.packed[key] = _prepare(lowering, weights, known, plan.panel)
+    pixels, rows = epilogue.output.shape[:-1], epilogue.with_views(views)
+    lowering.launch(
+        paired_product(lowering.host, plan, source, lowering.packed[key], window, pixels, rows)
+    )
+    return True
+
+
+def _may_pair(lowering: Lowering) -> bool:
+    """Return whether this build may hold the identity.
+
+    It rounds more, so only a machine that runs it, and can therefore verify it, puts it there.
+    """
+    target = lowering.target
+    suits_target = target.architecture == "x86_64" and target.has_fma
+    is_plain_cpu = target.gpu is None and not target.fp16
+    is_scheduled = lowering.schedule.winograd is not None
+    return suits_target and is_plain_cpu and is_scheduled and cpu.has_separate_adders()
+
+
+def _prepare(lowering: Lowering, weights: View, known: NDArray[Any], panel: int) -> PairedWeights:
+    packed = pack_panels(lowering, weights, panel)
+    filter_scales, channel_scales = balancing_scales(known)
+    flag = View.allocate("uint8", (1,))
+    paired = PairedWeights(
+        panels=View.allocate(packed.dtype, packed.shape),
+        channel_scales=lowering.constant(channel_scales),
+        filter_scales=lowering.constant(np.pad(filter_scales, (0, -len(known) % panel))),
+        filter_terms=View.allocate(packed.dtype, (packed.shape[0], 2, panel)),
+        has_adders=flag,
+    )
+    with lowering.at_load():
+        lowering.launch(balance_weights(lowering.target.host, packed, paired))
+        place = Address(flag.storage, 0, 1)
+        lowering.launch(Kernel(HAS_ADDERS, None, (place,), writes=frozenset([flag.storage])))
+    return paired

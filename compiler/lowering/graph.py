@@ -127,7 +127,8 @@ def _lower_group(lowering: Lowering, group: FusionGroup) -> None:
     elif group.head is not None:
         OPERATORS[kind_of(group.head)].lower(lowering, group.head)
     else:
-        lowering.write(lowering.epilogue(_order_of_operands(lowering, group)))
+        order = lowering.allocator.final_order(group.output, _order_of_operands(lowering, group))
+        lowering.write(lowering.epilogue(order))
 
 
 def _order_of_operands(lowering: Lowering, group: FusionGroup) -> Sequence[int]:

@@ -32,6 +32,17 @@ class ResultAllocator:
             return destination
         return View.allocate(dtype_name_of(value), shape_of(value), order)
 
+    def final_order(self, value: ir.Value, order: Sequence[int]) -> Sequence[int]:
+        """Return the axis order that spares a value a copy, or else ``order``.
+
+        That is the order of the output or the Concat that it ends up in, if nothing else reads it.
+        """
+        is_passed_on = len(value.uses()) + value.is_graph_output() == 1
+        destination = self._destination(value, tuple(order)) if is_passed_on and order else None
+        if destination is None or destination.strides[order[-1]] in (0, 1):
+            return order
+        return destination.order if 1 in destination.strides else order
+
     def output(self, value: ir.Value) -> View:
         """Return the row-major array for one of the model's outputs."""
         if value not in self._outputs:
@@ -47,7 +58,8 @@ class ResultAllocator:
                 chain.append(follower)
             for link in reversed(chain):
                 self.require_fitting_parts(link)
-                self._concatenations[link] = self.place(link.outputs[0], order)
+                (whole,) = link.outputs
+                self._concatenations[link] = self.place(whole, self.final_order(whole, order))
         return self._concatenations[node]
 
     def require_fitting_parts(self, node: ir.Node) -> None:

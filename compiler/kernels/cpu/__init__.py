@@ -3,6 +3,7 @@
 loading                           Widens, packs and transforms weights while a model loads.
 preprocess                        From an image's bytes to the model's input.
 input_packing, microkernel        Building blocks of the convolutions.
+transpose                         Transposes an elementwise kernel's operands in registers.
 convolution                       Direct convolution and matrix products. Read this one first.
 winograd, winograd_transforms     Winograd convolution.
 paired_product, paired_weights    Large products with fewer multiplications, for AMD's Zen.

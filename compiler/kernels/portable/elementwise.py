@@ -11,8 +11,9 @@ from contextlib import contextmanager
 
 from compiler.graph.dims import Dim, ceil_div, estimate, is_static
 from compiler.kernels.builder import Kernel, KernelBuilder
+from compiler.kernels.cpu.transpose import TRANSPOSED_ROWS, can_transpose, transpose_rows
 from compiler.kernels.epilogue import Epilogue, EpilogueWriter
-from compiler.kernels.expressions import Expr, Index
+from compiler.kernels.expressions import Expr, Index, minimum
 from compiler.kernels.gpu.builder import GpuBuilder
 from compiler.kernels.views import View, collapse, inverse_permutation
 from compiler.targets import Target
@@ -92,6 +93,9 @@ def _fill_on_cpu(kernel: KernelBuilder, epilogue: Epilogue, sample: Sample, cost
         blocks[middle] = _TASK_ELEMENTS // row
 
     order = output.order
+    if transposing:
+        # The next task continues the operand's rows, whose cache lines straddle the blocks.
+        order = (*(axis for axis in order if axis != middle), middle)
     counts = [ceil_div(shape[axis], blocks[axis]) for axis in order]
     with kernel.parallel(counts, output.size * cost) as numbers:
         index: list[Index] = [0] * output.rank
@@ -106,10 +110,25 @@ def _fill_on_cpu(kernel: KernelBuilder, epilogue: Epilogue, sample: Sample, cost
             index[inner] = kernel.let(start + at)
             writer.write(index, sample(list(index), inner, width), width, inner)
 
-        with kernel.loop(rows, first_row) as current_row:
-            if middle is not None:
-                index[middle] = current_row
-            kernel.for_vectors(count, shape[inner], lanes, write)
+        def write_rows(first: Index, rows: Index) -> None:
+            with kernel.loop(rows, first) as current_row:
+                if middle is not None:
+                    index[middle] = current_row
+                kernel.for_vectors(count, shape[inner], lanes, write)
+
+        if middle is None or not any(can_transpose(v, middle, inner) for v in epilogue.operands):
+            write_rows(first_row, rows)
+            return
+        with kernel.loop(ceil_div(rows, TRANSPOSED_ROWS)) as group:
+            done = kernel.let(group * TRANSPOSED_ROWS)
+            index[middle], index[inner] = first_row + done, start
+            writer.operands = [
+                transpose_rows(kernel, tensor, index, (middle, inner), count, blocks[inner])
+                if can_transpose(view, middle, inner)
+                else tensor
+                for tensor, view in zip(writer.operands, epilogue.operands, strict=True)
+            ]
+            write_rows(first_row + done, minimum(rows - done, TRANSPOSED_ROWS))
 
 
 def _fastest_axes(views: Sequence[View]) -> tuple[int, int | None, bool]:

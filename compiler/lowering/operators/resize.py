@@ -35,19 +35,32 @@ def lower_resize(lowering: Lowering, node: ir.Node) -> None:
     if sampling.mode != "nearest" and np.dtype(source.dtype).kind != "f":
         raise UnsupportedFormError(f"{sampling.mode} interpolation of {source.dtype} tensors")
     order = source.order
-    epilogue = lowering.epilogue(order)
+    # A change of layout is cheapest while the tensor is small.
+    grows = dims.estimate(dims.product(shape_of(node.outputs[0]))) > dims.estimate(source.size)
+    final = lowering.allocator.final_order(lowering.group.output, order) if grows else order
+    epilogue = lowering.epilogue(final)
     axes = _resized_axes(lowering, node, sampling, source.shape, epilogue.output.shape)
     has_source = dims.any_of(dims.less(0, source.size), dims.equal(epilogue.output.size, 0))
     lowering.require(has_source, "an empty tensor cannot be resized to one that is not.")
 
+    def resized_along(axis: int, image: View) -> View:
+        shape = image.slice(axis, 0, epilogue.output.shape[axis]).shape
+        partly = View.allocate(image.dtype, shape, order)
+        lowering.launch_portable(resize, image, sampling, {axis: axes.pop(axis)}, Epilogue(partly))
+        return partly
+
+    # Along its vectors a CPU must gather lane by lane, so that axis goes first, while it is small.
+    on_cpu = lowering.target.gpu is None
+    if on_cpu and grows and len(axes) > 1 and final[-1] in axes:
+        source = resized_along(final[-1], source)
     while len(axes) > 1 and (
         sampling.antialias or support_size(sampling) ** len(axes) > _MAX_JOINT_NEIGHBOURS
     ):
-        axis, scale = axes.popitem()
-        shape = source.slice(axis, 0, epilogue.output.shape[axis]).shape
-        partly = View.allocate(source.dtype, shape, order)
-        lowering.launch_portable(resize, source, sampling, {axis: scale}, Epilogue(partly))
-        source = partly
+        source = resized_along(max(axes), source)
+    if on_cpu and final != order:
+        turned = View.allocate(source.dtype, source.shape, final)
+        lowering.copy(source, turned)
+        source = turned
     lowering.launch_portable(resize, source, sampling, axes, epilogue)
 
 

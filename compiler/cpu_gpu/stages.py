@@ -119,7 +119,7 @@ def _lower(job: Job, graph: ir.Graph, targets: Sequence[Target]) -> Programs:
 def _build_and_verify(
     job: Job, plan: Plan, model: PreparedModel, programs: Programs
 ) -> tuple[Builds, Verdicts]:
-    """Empties ``programs`` as it goes, because each holds its own copy of the weights."""
+    """Empties ``programs`` as it goes, because each holds the TIR of all its kernels."""
     builds = {
         target: _generate_code(job, model.graph, programs.pop(target), target, plan.executor)
         for target in plan.targets_to_build

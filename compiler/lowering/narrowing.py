@@ -1,4 +1,4 @@
-"""Finds the 8-bit or 16-bit form in which float32 weights came, so that a package can store that.
+"""Finds the 8-bit or 16-bit form in which weights came, so that a package can store that.
 
 The passes compute in float32, and transpose, join and scale weights freely. The form is therefore
 recovered from the numbers, and no pass has to keep track of it.
@@ -7,7 +7,7 @@ recovered from the numbers, and no pass has to keep track of it.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,8 +18,10 @@ from compiler.graph.values import Array
 _MIN_ELEMENTS = 256
 # A channel's scale and zero point take 8 bytes, and a few numbers can fit a scale by chance.
 _MIN_CHANNEL_ELEMENTS = 8
+# Weights of 4 bits have a scale for each run of this many.
+_BLOCKS = (256, 128, 64, 32, 16)
 _SAMPLES = 16
-_BLOCK_ELEMENTS = 1 << 16
+_BATCH_ELEMENTS = 1 << 16
 # Dequantizing and each scale that was folded in have rounded the weights, by up to 2^-24 each.
 _TOLERANCE = 2.0**-20
 _SMALLEST = float(np.finfo(np.float32).tiny)
@@ -56,12 +58,27 @@ def narrow_form(array: Array, may_round: bool) -> NarrowForm | None:
 
     Forms with scales reproduce each number within a few roundings, and so need ``may_round``.
     """
-    if array.dtype != np.float32 or array.size < _MIN_ELEMENTS:
+    if array.dtype not in (np.float32, np.float64) or array.size < _MIN_ELEMENTS:
         return None
     with np.errstate(all="ignore"):
+        if array.dtype == np.float64:
+            # Products of quantized tensors are computed in float64 where their sums need that.
+            single = array.astype(np.float32)
+            is_whole = np.array_equal(np.rint(single), array)
+            return narrow_form(single, may_round) if is_whole else None
         if not may_round:
             return _exact_form(array)
-        return _scaled_form(array, _BYTES) or _exact_form(array) or _scaled_form(array, _HALVES)
+        by_axis = [
+            array.reshape(math.prod(array.shape[:axis]), channels, -1)
+            for axis, channels in enumerate(array.shape)
+            if (channels > 1 or axis == 0) and array.size >= channels * _MIN_CHANNEL_ELEMENTS
+        ]
+        by_block = [array.reshape(1, -1, size) for size in _BLOCKS if array.shape[-1] % size == 0]
+        return (
+            _scaled_form([*by_axis, *by_block], _BYTES)
+            or _exact_form(array)
+            or _scaled_form(by_axis, _HALVES)
+        )
 
 
 def _exact_form(array: Array) -> NarrowForm | None:
@@ -74,12 +91,9 @@ def _exact_form(array: Array) -> NarrowForm | None:
     return None
 
 
-def _scaled_form(array: Array, format: _Format) -> NarrowForm | None:
-    """Try each axis as that of the channels."""
-    for axis, channels in enumerate(array.shape):
-        if channels == 1 < axis or array.size < channels * _MIN_CHANNEL_ELEMENTS:
-            continue
-        weights = array.reshape(math.prod(array.shape[:axis]), channels, -1)
+def _scaled_form(splits: Sequence[Array], format: _Format) -> NarrowForm | None:
+    """Try each way of splitting the weights into ``(outer, channels, inner)``."""
+    for weights in splits:
         # A few numbers are enough to rule out most arrays.
         sample = weights[:, 0].flat[:_SAMPLES][None]
         if _scales_of(sample, format) is not None and (form := _encode(weights, format)):
@@ -90,22 +104,22 @@ def _scaled_form(array: Array, format: _Format) -> NarrowForm | None:
 def _encode(weights: Array, format: _Format) -> NarrowForm | None:
     outer, channels, inner = weights.shape
     form = NarrowForm(np.empty(weights.shape, format.dtype), *np.zeros((2, channels), np.float32))
-    step = max(_BLOCK_ELEMENTS // max(outer * inner, len(format.peaks)), 1)
+    step = max(_BATCH_ELEMENTS // max(outer * inner, len(format.peaks)), 1)
     is_whole = is_exact = True
-    for block in (slice(start, start + step) for start in range(0, channels, step)):
-        rows = weights[:, block].swapaxes(0, 1).reshape(-1, outer * inner)
+    for part in (slice(start, start + step) for start in range(0, channels, step)):
+        rows = weights[:, part].swapaxes(0, 1).reshape(-1, outer * inner)
         if (scales := _scales_of(rows, format)) is None:
             return None
         codes = format.nearest(rows / scales[:, None])
         is_whole = is_whole and np.array_equal(rows, np.rint(rows))
         is_exact = is_exact and np.array_equal(rows, codes * scales[:, None])
         if format is _BYTES:
-            form.zeros[block] = -codes.min(1)
-            codes += form.zeros[block, None]
+            form.zeros[part] = -codes.min(1)
+            codes += form.zeros[part, None]
             if codes.max() > 255:
                 return None
-        form.codes[:, block] = codes.reshape(-1, outer, inner).swapaxes(0, 1)
-        form.scales[block] = scales
+        form.codes[:, part] = codes.reshape(-1, outer, inner).swapaxes(0, 1)
+        form.scales[part] = scales
     # Models that hold integers in floats rely on exact sums.
     return form if is_exact or not is_whole else None
 

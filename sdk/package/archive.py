@@ -51,6 +51,8 @@ _READ_BYTES = 512 << 10
 _PADDING_FIELD = struct.Struct("<HH")
 _PADDING_ID = 0xD935
 _ZIP64_FIELD_BYTES = 20
+# Code deflates to about a quarter, but inflating it slows loading, so small code stays as it is.
+_CODE_SUFFIXES, _MAX_STORED_CODE_BYTES = (".so", ".cl", ".ptx", ".cubin"), 768 << 10
 
 
 class DamageError(Exception):
@@ -88,11 +90,16 @@ def sha256(data: Bytes | bytes) -> str:
 
 
 def write_archive(path: Path, members: Mapping[str, Bytes], mode: int | None = None) -> None:
-    """Write members uncompressed and aligned. Equal members give an equal file."""
+    """Write members aligned, and uncompressed except for large code.
+
+    Equal members give an equal file.
+    """
     with replacing(path, mode) as file, zipfile.ZipFile(file, "w") as archive:
         for name, data in members.items():
             info = zipfile.ZipInfo(name)
             info.external_attr = 0o100644 << 16
+            if name.endswith(_CODE_SUFFIXES) and data.size > _MAX_STORED_CODE_BYTES:
+                info.compress_type = zipfile.ZIP_DEFLATED
             large = data.size >= 1 << 30
             header = LOCAL_HEADER.size + len(name.encode()) + _PADDING_FIELD.size
             zip64 = _ZIP64_FIELD_BYTES if large else 0

@@ -71,7 +71,7 @@ def inflated(stored: Bytes, size: int) -> Bytes:
         data = None
     if data is None or len(data) != size:
         raise misfit("a tensor has another size")
-    return memory.as_aligned_bytes(data)
+    return memory.as_bytes(data)
 
 
 def misfit(reason: str) -> PackageError:

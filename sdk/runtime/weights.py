@@ -25,8 +25,8 @@ from sdk.runtime import native
 
 PLAN_FUNCTION, COPY, HAS_ADDERS = "loading_plan", "copy", "has_adders"
 HOST, DEVICE, SCRATCH = "host", "device", "scratch"
-# Loading is bound by memory, which more threads than these cannot speed up.
-_MAX_THREADS = 8
+# Loading is bound by memory, and a pool takes milliseconds to end, so it gets few threads.
+_MAX_THREADS, _BYTES_PER_THREAD = 8, 32 << 20
 
 # A package's member, which loading destroys, or the tensors by name.
 StoredWeights = Union[BytesLike, Mapping[str, Bytes]]
@@ -55,9 +55,10 @@ def load_weights(library: Any, stored: StoredWeights, threads: int) -> LoadedWei
         spent = _spent_parts(member, tensors, plan["steps"])
     if not plan["tensors"].keys() <= tensors.keys():
         raise misfit("a tensor is missing")
-    _require_memory(sum(plan["blocks"].values()) - sum(p.size for s in spent.values() for p in s))
+    total = sum(plan["blocks"].values())
+    _require_memory(total - sum(part.size for parts in spent.values() for part in parts))
     blocks = {name: memory.allocate_pages(size) for name, size in plan["blocks"].items()}
-    threads = min(threads, cpu.usable_cores(), _MAX_THREADS)
+    threads = min(threads, cpu.usable_cores(), _MAX_THREADS, 1 + total // _BYTES_PER_THREAD)
 
     def run(_: None) -> None:
         function = cache(partial(library.get_function, query_imports=True))

@@ -92,7 +92,7 @@ def _copy_weights(kernel: KernelBuilder, output: Tensor, source: Tensor) -> None
 
 
 def widen_weights(target: Target, codes: View, zeros: View, scales: View, output: View) -> Kernel:
-    """Write ``(codes - zeros) * scales`` in float32. Codes of type uint16 hold bfloat16.
+    """Write ``(codes - zeros) * scales``. Codes of type uint16 hold bfloat16.
 
     The codes and the output are dense ``(outer, channels, inner)``, and the others ``(channels,)``.
     """
@@ -126,7 +126,7 @@ def _widen_weights(
                 each.load([start + at], lanes) if along_channels else splat(each.load([row]), lanes)
                 for each in (zeros, scales)
             )
-            output.store(index, (cast(value, "float32") - zero) * scale)
+            output.store(index, cast((cast(value, "float32") - zero) * scale, output.memory.dtype))
 
         kernel.for_vectors(count, length, kernel.lanes("float32"), widen)
 

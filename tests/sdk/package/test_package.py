@@ -71,6 +71,14 @@ def test_equal_weights_are_stored_once(tmp_path):
         assert package.manifest.members[WEIGHTS].size < len(LARGE_WEIGHTS) + 1000
 
 
+def test_large_code_is_deflated(tmp_path):
+    code = b"no code" * 200_000
+    with Package(write(tmp_path / "m.sight", variants=[variant(code=code)])) as package:
+        (member,) = package.read({package.manifest.variants[0].code}).values()
+    assert member.tobytes() == code
+    assert (tmp_path / "m.sight").stat().st_size < len(code) / 10
+
+
 def test_the_file_gets_the_permissions_that_the_umask_gives(tmp_path):
     previous = os.umask(0o027)
     try:

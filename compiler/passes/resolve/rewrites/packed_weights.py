@@ -32,7 +32,7 @@ def _unpacked(packed: Array, bits: int) -> Array:
 
 def _product(build: Builder, node: ir.Node, filters: Array) -> ir.Value:
     source = operand(node, 0)
-    return build.op("MatMul", source, filters.T.astype(dtype_of(source).numpy()))
+    return build.op("MatMul", source, filters.astype(dtype_of(source).numpy(), order="C").T)
 
 
 def _matmul_n_bits(build: Builder, node: ir.Node) -> ir.Value:

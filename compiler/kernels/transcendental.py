@@ -76,6 +76,14 @@ def exp(kernel: KernelBuilder, x: Expr) -> Expr:
     return select(x < _EXP_LOWEST, 0.0, select(x > _EXP_HIGHEST, math.inf, result))
 
 
+def exp_of_nonpositive(kernel: KernelBuilder, x: Expr) -> Expr:
+    """Return e to the power of a float32 that is at most 0, faster than `exp`."""
+    # The bits of 2 ** -127 come out as those of 0.
+    bounded = at_least(kernel.let(x), -127 * math.log(2))
+    fraction, power = _split_exp(kernel, kernel.let(bounded))
+    return fraction * power
+
+
 def sigmoid(kernel: KernelBuilder, x: Expr) -> Expr:
     """Return 1 / (1 + exp(-x))."""
     if element_type(x) != "float32":

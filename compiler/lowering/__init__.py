@@ -2,6 +2,7 @@
 
 graph       `lower_graph`, the entry point.
 fusion      Groups elementwise nodes with their producer; `tir_math` evaluates their formulas.
+stitching/  Joins the groups of a normalization or of an attention into one CPU kernel.
 operators/  One function for each other operator, which chooses its kernels.
 context     `Lowering`, which those functions receive. It extends `builder`'s `ProgramBuilder`.
 narrowing   Finds the 8-bit or 16-bit form in which weights are stored.

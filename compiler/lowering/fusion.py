@@ -16,6 +16,8 @@ from compiler.kernels.expressions import Expr, constant
 from compiler.kernels.views import View
 from compiler.lowering.tir_math import TirMath
 
+# The key in `value.meta` that marks a result which will be traced, and so must reach memory.
+OBSERVED = "observed"
 # Longer chains would spill registers and slow the compile.
 _MAX_FUSED_NODES = 32
 
@@ -48,25 +50,23 @@ class FusionGroup:
 
     def epilogue(self, output: View, view_of: Callable[[ir.Value], View]) -> Epilogue:
         """Return the group's epilogue. ``view_of`` broadcasts an operand to the output."""
-        operands = self.operands
+        return Epilogue(output, tuple(map(view_of, self.operands)), self.formula)
 
-        def formula(
-            kernel: KernelBuilder, result: Expr, loaded: Sequence[Expr], lanes: int
-        ) -> Expr:
-            known = dict(zip(operands, loaded, strict=True))
-            if self.head is not None:
-                known[self.head.outputs[0]] = result
-            for node in self.elementwise:
-                inputs = [
-                    None if v is None else known[v] if v in known else _immediate(kernel, v, lanes)
-                    for v in node.inputs
-                ]
-                value = FORMULAS[node.op_type](TirMath(kernel, node), *inputs)
-                known[node.outputs[0]] = kernel.let(value)
-            return known[self.output]
-
-        views = tuple(map(view_of, operands))
-        return Epilogue(output, views, formula)
+    def formula(
+        self, kernel: KernelBuilder, result: Expr, loaded: Sequence[Expr], lanes: int
+    ) -> Expr:
+        """Compute the output from the head's result and the values of the `operands`."""
+        known = dict(zip(self.operands, loaded, strict=True))
+        if self.head is not None:
+            known[self.head.outputs[0]] = result
+        for node in self.elementwise:
+            inputs = [
+                None if v is None else known[v] if v in known else _immediate(kernel, v, lanes)
+                for v in node.inputs
+            ]
+            value = FORMULAS[node.op_type](TirMath(kernel, node), *inputs)
+            known[node.outputs[0]] = kernel.let(value)
+        return known[self.output]
 
 
 def group_nodes(

@@ -28,15 +28,14 @@ from compiler.graph.values import (
 from compiler.kernels.gpu.builder import HOST_TYPES
 from compiler.kernels.views import View
 from compiler.lowering.context import Lowering
-from compiler.lowering.fusion import FusionGroup, group_nodes
+from compiler.lowering.fusion import OBSERVED, FusionGroup, group_nodes
 from compiler.lowering.operators import OPERATORS
 from compiler.lowering.program import Program
 from compiler.lowering.residency import place_copies
+from compiler.lowering.stitching import StitchedGroup, stitch
 from compiler.targets import Target
 from sdk.base.text import printable
 
-# The key in `value.meta` that marks a result which will be traced, and so must reach memory.
-OBSERVED = "observed"
 _NAMES_SHOWN = 8
 
 _Problems = dict[str, list[ir.Node]]
@@ -80,7 +79,8 @@ def _lower_nodes(lowering: Lowering, graph: ir.Graph, problems: _Problems, fuse:
         # A node whose type GPUs lack would move its whole group to the host.
         return fuse and not (lowering.target.gpu and any(map(_has_host_type, _values_of(node))))
 
-    for group in group_nodes(list(graph), _takes_epilogue, may_fuse):
+    groups = group_nodes(list(graph), _takes_epilogue, may_fuse)
+    for group in stitch(groups) if fuse and not lowering.target.gpu else groups:
         found = [(node, problem) for node in group.nodes if (problem := _problem_of(node))]
         last = group.nodes[-1]
         if not found and all(_is_known(v) for node in group.nodes for v in _values_of(node)):
@@ -124,6 +124,8 @@ def _lower_group(lowering: Lowering, group: FusionGroup) -> None:
     if outputs and all(is_empty):
         for value in outputs:
             lowering.result(value, range(len(shape_of(value))))
+    elif isinstance(group, StitchedGroup):
+        group.lower(lowering)
     elif group.head is not None:
         OPERATORS[kind_of(group.head)].lower(lowering, group.head)
     else:

@@ -27,6 +27,7 @@ from compiler.passes.optimize.merge_duplicates import merge_duplicates
 from compiler.passes.optimize.merge_grouped_convs import merge_grouped_convs
 from compiler.passes.optimize.merge_linear_layers import merge_linear_layers
 from compiler.passes.optimize.merge_views import merge_views
+from compiler.passes.optimize.sink_attention_scales import sink_attention_scales
 from compiler.passes.optimize.sink_transposes import sink_transposes
 from compiler.passes.optimize.split_conv_at_resize import split_conv_at_resize
 from compiler.passes.resolve.rewrites import (
@@ -115,6 +116,7 @@ PHASES: dict[str, list[Pass]] = {
         fold_pads,
         merge_grouped_convs,
         fold_scales,
+        sink_attention_scales,
         fold_focus,
         hoist_conv_above_pool,
         split_conv_at_resize,

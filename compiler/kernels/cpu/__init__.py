@@ -10,7 +10,8 @@ paired_product, paired_weights    Large products with fewer multiplications, for
 integer_convolution, integer_dot  The int8 convolution; `quantize` rounds floats to its input.
 sliding_window                    Depthwise convolution and pooling.
 separable                         Depthwise convolution fused with pointwise ones.
-reduction, cumulative             Reductions, softmax and scans.
+lines, reduction, cumulative      Reductions, softmax and scans.
+normalization, attention          LayerNorm and its kin, and attention, each as one kernel.
 sorting, nms, nonzero, roi_pool   TopK, Unique, NonMaxSuppression, NonZero and MaxRoiPool.
 checks                            Run-time checks of indices and thresholds.
 allocator, shape_arithmetic       Helpers that the vm executor's bytecode calls.

@@ -17,7 +17,7 @@ from compiler.kernels.views import View
 from compiler.lowering.context import Lowering
 from compiler.lowering.operators.registry import lowers
 
-_KINDS = {
+REDUCTION_KINDS = {
     "ReduceMax": "max",
     "ReduceMean": "mean",
     "ReduceMin": "min",
@@ -26,7 +26,7 @@ _KINDS = {
 }
 
 
-@lowers(*_KINDS, takes_epilogue=True)
+@lowers(*REDUCTION_KINDS, takes_epilogue=True)
 def lower_reduce(lowering: Lowering, node: ir.Node) -> None:
     source = lowering.view(node.inputs[0])
     axes = [axis % source.rank for axis in constant_list(node, 1, "axes") or []]
@@ -36,7 +36,7 @@ def lower_reduce(lowering: Lowering, node: ir.Node) -> None:
     epilogue = lowering.epilogue(order).map(with_reduced_axes)
     if source.dtype == "bool":
         source, epilogue = replace(source, dtype="uint8"), _from_bytes(epilogue)
-    lowering.launch_portable(reduction, _KINDS[node.op_type], source, axes, epilogue)
+    lowering.launch_portable(reduction, REDUCTION_KINDS[node.op_type], source, axes, epilogue)
 
 
 @lowers("ArgMax", "ArgMin")

@@ -9,6 +9,7 @@ merge_activations        Turns the nodes that spell out GELU or hard swish into 
 fold_pads                Folds a Pad into a convolution or pool.
 merge_grouped_convs      Turns one convolution per group into a grouped convolution.
 fold_scales              Folds batch normalization and other scales into weights.
+sink_attention_scales    Moves the scales of queries and keys to their product.
 fold_focus               Folds YOLO's Focus stem into its convolution.
 hoist_conv_above_pool    Moves a pointwise convolution before an AveragePool.
 split_conv_at_resize     Mixes the upsampled parts of a Concat before they are upsampled.

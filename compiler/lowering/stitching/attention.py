@@ -44,6 +44,8 @@ class _Link:
     group: FusionGroup
     # Whether the queries are on the last axis of its output.
     transposed: bool
+    # Its batch axes, as later links broadcast them. Dynamic sizes often differ in name only.
+    batch: Shape
 
     @property
     def kind(self) -> str:
@@ -62,8 +64,11 @@ class _Attention(StitchedGroup):
         super().__init__([link.group for link in links])
         self._links = links
         # The kernel's batch axes are the most finely split of the links'.
-        self.batch = max((link.shape[:-2] for link in links), key=len)
+        self._batch = max((link.batch for link in links), key=len)
         softmax = [link.kind for link in links].index("Softmax")
+        self._queries, self._keys = links[softmax].shape[-2:][
+            :: -1 if links[softmax].transposed else 1
+        ]
         self._scoring = [link for link in links[:softmax] if link.group.elementwise]
         self._guard = next((link for link in links[softmax:] if not link.kind), None)
 
@@ -71,18 +76,22 @@ class _Attention(StitchedGroup):
         first, last = self._links[0], self._links[-1]
         query, key = self._factors(lowering, first)
         key = _swapped(lowering.match(key, (*key.shape[:-2], query.shape[-1], key.shape[-1])))
-        value = self._factors(lowering, last)[0]
-        value = lowering.match(value, (*value.shape[:-2], key.shape[-2], value.shape[-1]))
-        epilogue = lowering.epilogue(self._result_order(lowering))
-        epilogue = epilogue.map(lambda view: self._split(last.queries_first(view)))
+        query = self._spread(lowering, first, query, self._queries, query.shape[-1])
+        key = self._spread(lowering, first, key, self._keys, key.shape[-1])
+        (value,) = self._factors(lowering, last)
+        value = lowering.match(value, (*value.shape[:-2], self._keys, value.shape[-1]))
+        value = self._spread(lowering, last, value, *value.shape[-2:])
+        epilogue = lowering.epilogue(self._result_order(lowering)).map(last.queries_first)
+        epilogue = epilogue.map(lambda view: self._spread(lowering, last, view, *view.shape[-2:]))
         scores = self._scores(lowering, epilogue.output)
         zeroed = self._zeroed_rows(lowering)
         zeroes_nan = self._guard is not None and zeroed is None
         views = AttentionOperands(query, key, value, scores, zeroes_nan, zeroed, epilogue)
         lowering.launch(attention(lowering.host, views))
 
-    def _split(self, view: View) -> View:
-        split = view.reshape((*self.batch, *view.shape[-2:]))
+    def _spread(self, lowering: Lowering, link: _Link, view: View, *matrix: Dim) -> View:
+        """Broadcast one of a link's tensors, and give it the kernel's batch axes."""
+        split = lowering.broadcast(view, (*link.batch, *matrix)).reshape((*self._batch, *matrix))
         assert split is not None
         return split
 
@@ -92,8 +101,7 @@ class _Attention(StitchedGroup):
         inner = {part.output for part in self.parts}
         views = [lowering.view(v) for v in operands(link.group.head) if v not in inner]
         views = [lowering.broadcast(view, (*link.shape[:-2], *view.shape[-2:])) for view in views]
-        views = [self._split(link.queries_first(view)) for view in views]
-        return views[::-1] if link.transposed else views
+        return [_swapped(view) for view in views[::-1]] if link.transposed else views
 
     def _result_order(self, lowering: Lowering) -> list[int]:
         """Lay the result out like the queries, so that merging its heads needs no copy."""
@@ -127,7 +135,8 @@ class _Attention(StitchedGroup):
         return view.transpose(range(view.rank - 1))
 
     def _operand(self, lowering: Lowering, link: _Link, value: ir.Value) -> View:
-        return self._split(link.queries_first(lowering.broadcast(lowering.view(value), link.shape)))
+        view = link.queries_first(lowering.broadcast(lowering.view(value), link.shape))
+        return self._spread(lowering, link, view, self._queries, self._keys)
 
 
 def _in_panels(lowering: Lowering, view: View) -> View:
@@ -155,9 +164,9 @@ def find_attention(last: FusionGroup, producers: Producers) -> StitchedGroup | N
     if last.head is None or not _is_product(last.head):
         return None
     for side, weights in enumerate(operands(last.head)):
-        link = _Link(last, transposed=side == 1)
+        link = _Link(last, side == 1, shape_of(last.output)[:-2])
         links = _follow(weights, [link], link.transposed, producers)
-        if links and shape_of(weights)[:-2] == link.shape[:-2] and _suits_kernel(links):
+        if links and _suits_kernel(links):
             return _Attention(links)
     return None
 
@@ -171,11 +180,12 @@ def _follow(
         return None
     if not is_read_only_by(value, [later[0].group]):
         return None
-    link, node, shape = _Link(group, transposed), group.head, shape_of(value)
+    node, shape = group.head, shape_of(value)
+    link = _Link(group, transposed, shape[:-2] if later[0].kind == "Reshape" else later[0].batch)
     links, has_softmax = [link, *later], any(each.kind == "Softmax" for each in later)
     keys = len(shape) - (2 if transposed else 1)
     if node is None and has_softmax:
-        sources = [source for source in group.operands if shape_of(source) == shape]
+        sources = [source for source in group.operands if _may_equal(shape_of(source), shape)]
     elif node is None:
         is_first_guard = all(each.kind for each in later)
         sources = _guarded(group, keys) if is_first_guard else []
@@ -184,12 +194,18 @@ def _follow(
     elif link.kind == "Softmax":
         sources = operands(node) if not has_softmax and axis_of(node, -1) == keys else []
     elif link.kind == "Reshape":
-        sources = [source for source in operands(node)[:1] if shape_of(source)[-2:] == shape[-2:]]
+        keeps_matrices = shape_of(operand(node, 0))[-2:] == shape[-2:]
+        sources = operands(node)[:1] if keeps_matrices and link.batch == shape[:-2] else []
     elif link.kind == "Transpose" and list(attribute(node, "perm")) == _swap(len(shape)):
         sources, transposed = operands(node), not transposed
     else:
         return None
     return next(filter(None, (_follow(v, links, transposed, producers) for v in sources)), None)
+
+
+def _may_equal(shape: Shape, other: Shape) -> bool:
+    pairs = zip(shape, other, strict=False)
+    return len(shape) == len(other) and all(a == b or not is_static(a, b) for a, b in pairs)
 
 
 def _guarded(group: FusionGroup, keys: int) -> list[ir.Value]:
@@ -219,13 +235,13 @@ def _suits_kernel(links: Sequence[_Link]) -> bool:
     assert first.group.head is not None and last.group.head is not None
     left, right = map(shape_of, operands(first.group.head))
     head_sizes: list[Dim] = [left[-1], right[-2], last.shape[-2 if last.transposed else -1]]
-    batch = max((link.shape[:-2] for link in links), key=len)
+    batch = max((link.batch for link in links), key=len)
     return (
         all(is_static(size) and 0 < size <= _LARGEST_HEAD for size in head_sizes)
         and 0 not in first.shape
         and len(set(last.group.head.inputs)) == 2
         and links[-2].group.output not in last.group.operands
-        and all(_splits_into(link.shape[:-2], batch) for link in links)
+        and all(_splits_into(link.batch, batch) for link in links)
     )
 
 

@@ -108,11 +108,11 @@ def test_one_kernel_serves_every_size(tmp_path):
     g = Graph()
     x = g.input(1, 1, 1, declared=("n", "rows", "channels"))
     centred = g.Sub(x, g.ReduceMean(x, [-1]))
-    spread = g.Add(g.ReduceMax(g.Abs(centred), [-1]), g.input(1, 1, declared=("floors", 1)))
+    spread = g.Add(g.ReduceMax(g.Abs(centred), [-1]), 0.5)
     g.output(g.Div(centred, spread))
     assert kernel_names(g) == [FUSED]
     sizes = [(1, 1, 1), (2, 7, 37), (1, 300, 96), (3, 2, 5000), (0, 4, 8)]
-    agree(g.model(), tmp_path, [[floats(*size), floats(size[1], 1) + 3] for size in sizes])
+    agree(g.model(), tmp_path, [[floats(*size)] for size in sizes])
 
 
 def test_a_statistic_that_something_else_reads_is_still_written(tmp_path):

@@ -50,8 +50,8 @@ class Lowering(ProgramBuilder):
         self.target = target
         self._scheduler = scheduler_of(graph)
         self.allocator = ResultAllocator(graph, self)
-        # By value, the convolutions that made it, with which its only reader may still fuse. Only
-        # `operators.separable` reads the entries.
+        # By value, the work that made it, with which a reader may still fuse. Only
+        # `operators.separable` and `operators.excitation` read the entries.
         self.fusion_chains: dict[ir.Value, object] = {}
         self._lower_nodes = lower_nodes
         self._constant_views: dict[ir.Value, View] = {}
@@ -207,14 +207,19 @@ class Lowering(ProgramBuilder):
                 return self.launch(replace(kernel, for_host=for_host))
         return self.launch(for_host())
 
-    def replace_producer(self, value: ir.Value, build_kernel: Callable[[Target], Kernel]) -> None:
-        """Remove the kernel that made a value, and launch one that includes its work."""
+    def remove_producer(self, value: ir.Value) -> Kernel:
+        """Remove the kernel that made a value, and return it."""
         at, made = next(
             (at, step)
             for at, step in reversed(list(enumerate(self._steps)))
             if isinstance(step, Kernel) and step.nodes and value in step.nodes[-1].outputs
         )
         del self._steps[at], self.program.values[value]
+        return made
+
+    def replace_producer(self, value: ir.Value, build_kernel: Callable[[Target], Kernel]) -> None:
+        """Remove the kernel that made a value, and launch one that includes its work."""
+        made = self.remove_producer(value)
         target = self._scheduler(made.nodes[0], self.target).applied_to(self.target)
         self.emit(replace(build_kernel(target), nodes=(*made.nodes, *self.group.nodes)))
 

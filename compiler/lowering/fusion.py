@@ -93,6 +93,12 @@ def group_nodes(
     return groups[::-1]
 
 
+def has_one_reader(value: ir.Value) -> bool:
+    """Return whether a value is read only once, by a node of the graph that makes it."""
+    readers = [node for node, _ in value.uses()]
+    return len(readers) == 1 and readers[0].graph is value.graph and not value.is_graph_output()
+
+
 def _only_reader(node: ir.Node, group_of: dict[ir.Node, FusionGroup]) -> FusionGroup | None:
     """Return the group that holds all of the node's readers and has its shape, if there is one."""
     if len(node.outputs) != 1 or node.outputs[0].is_graph_output():

@@ -131,6 +131,7 @@ def _lower_group(lowering: Lowering, group: FusionGroup) -> None:
     else:
         order = lowering.allocator.final_order(group.output, _order_of_operands(lowering, group))
         lowering.write(lowering.epilogue(order))
+        lowering.fusion_chains[group.output] = group
 
 
 def _order_of_operands(lowering: Lowering, group: FusionGroup) -> Sequence[int]:

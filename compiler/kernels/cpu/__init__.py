@@ -8,8 +8,8 @@ convolution                       Direct convolution and matrix products. Read t
 winograd, winograd_transforms     Winograd convolution.
 paired_product, paired_weights    Large products with fewer multiplications, for AMD's Zen.
 integer_convolution, integer_dot  The int8 convolution; `quantize` rounds floats to its input.
-sliding_window                    Depthwise convolution and pooling.
-separable                         Depthwise convolution fused with pointwise ones.
+sliding_window                    Pooling, and depthwise convolution of any type and window.
+separable, separable_plan         Fast depthwise convolution, alone or fused with pointwise ones.
 lines, reduction, cumulative      Reductions, softmax and scans.
 normalization, attention          LayerNorm and its kin, and attention, each as one kernel.
 sorting, nms, nonzero, roi_pool   TopK, Unique, NonMaxSuppression, NonZero and MaxRoiPool.

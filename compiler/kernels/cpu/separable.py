@@ -1,440 +1,413 @@
-"""A depthwise convolution fused with the pointwise convolutions before and after it.
+"""A depthwise convolution, alone or fused with the pointwise convolutions before and after it.
 
 As in MobileNet's inverted residual block, the first pointwise layer *expands* and the second
-*projects*. Either may be absent. The wide tensors between the layers never leave the cache: the
-window's input rows are kept in a ring buffer. For each output row, the kernel expands the new input
-rows, applies the depthwise filter, and projects the result.
+*projects*. The wide tensors between the layers never leave the cache. For each band of output rows
+and each panel of channels, the kernel expands or copies the new input rows into a ring buffer, and
+applies the depthwise filter to them at once. It then projects the band. `separable_plan` defines
+these blocks.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from tvm import tirx
 
-from compiler.graph.dims import ceil_div, estimate, is_static, round_up
+from compiler.graph.dims import ceil_div, is_static, round_up
 from compiler.kernels.builder import Kernel, KernelBuilder, product_of
-from compiler.kernels.cpu.input_packing import Patch, expected_width
+from compiler.kernels.cpu.input_packing import Patch
 from compiler.kernels.cpu.microkernel import (
-    is_dense,
+    Accumulators,
     multiply_add,
     prefetch_share,
     unroll_factor,
     zeroed_tile,
 )
-from compiler.kernels.epilogue import (
-    INTERLEAVED_VECTORS,
-    Epilogue,
-    EpilogueEvaluator,
-    EpilogueWriter,
-)
+from compiler.kernels.cpu.separable_plan import Block, SeparablePlan, Tile, ring_rows
+from compiler.kernels.epilogue import INTERLEAVED_VECTORS, EpilogueEvaluator, EpilogueWriter
 from compiler.kernels.expressions import (
     Expr,
     Index,
-    all_of,
     as_index,
+    cast,
     clamp,
     constant,
     equal,
     minimum,
-    select,
+    splat,
 )
 from compiler.kernels.memory import Memory, Tensor
 from compiler.kernels.views import View
-from compiler.kernels.window import Window2D
+from compiler.kernels.window import window_area
 from compiler.targets import Target
-
-_MAX_KERNEL_SIZE = 7
-_MAX_TILE_PIXELS = 14
-_MIN_WIDTH = 12
-# The cost of a load in multiply-adds, in a tile that has about as many of each.
-_LOAD_COST = 1.4
-# Each thread expands again the rows that it shares with the thread above, so those must be few.
-_MIN_ROWS_PER_SHARED_ROW = 20
-
-
-@dataclass(frozen=True)
-class Layer:
-    """One of the fused convolutions, between ``(batch, height, width, channels)`` views.
-
-    Pointwise weights are ``(channels, filters)``, and depthwise ``(rows, columns, channels)``.
-    """
-
-    source: View
-    weights: View
-    window: Window2D
-    epilogue: Epilogue
-
-
-@dataclass(frozen=True)
-class Tile:
-    """A register tile of pixels by vectors of filters."""
-
-    pixels: int
-    vectors: int
-
-
-@dataclass(frozen=True)
-class SeparablePlan:
-    """The block sizes. A *strip* is a range of output columns, computed from top to bottom."""
-
-    lanes: int
-    strip: int
-    depthwise_pixels: int
-    expand_tile: Tile
-    project_tile: Tile
-
-
-def can_fuse(target: Target, depthwise: Layer) -> bool:
-    """Return whether the fused kernel supports this depthwise layer."""
-    channels, width = depthwise.source.shape[-1], depthwise.epilogue.output.shape[2]
-    return (
-        depthwise.source.dtype == "float32"
-        and channels % _lanes(target) == 0
-        and expected_width(width) >= _MIN_WIDTH
-        and all(
-            s.dilation == 1 and s.stride <= s.kernel_size <= _MAX_KERNEL_SIZE
-            for s in depthwise.window
-        )
-    )
-
-
-def is_worth_fusing(target: Target, pointwise: Layer, between: View, shared_rows: int) -> bool:
-    """Return whether fusing a pointwise layer is faster than storing the tensor ``between``.
-
-    Every row reads all of the layer's weights, so they must be small compared with that tensor.
-    """
-    weights, saved = pointwise.weights.size, estimate(between.size)
-    return bool(
-        weights * between.itemsize <= target.l2_bytes // 8
-        and 2 * weights <= saved
-        and estimate(between.shape[1]) >= shared_rows * _MIN_ROWS_PER_SHARED_ROW
-    )
-
-
-def plan_separable(target: Target, depthwise: Layer, last: Layer) -> SeparablePlan:
-    """Choose the block sizes. ``last`` is the projection, or else the depthwise layer."""
-    lanes, (rows, columns) = _lanes(target), depthwise.window
-    channels, width = depthwise.source.shape[-1], depthwise.epilogue.output.shape[2]
-    column_bytes = (rows.kernel_size * columns.stride + 1) * channels * depthwise.source.itemsize
-    max_strip = max(target.l2_bytes * 3 // 8 // column_bytes, _MAX_TILE_PIXELS)
-    if is_static(width):
-        strip = ceil_div(width, ceil_div(width, max_strip))
-        inputs = depthwise.source.shape[2] if strip == width else columns.span(strip)
-    else:
-        strip, inputs = max_strip, None
-    outputs = strip if is_static(width) else None
-    free = target.vector_registers - (1 if target.has_fma else 2)
-    return SeparablePlan(
-        lanes=lanes,
-        strip=strip,
-        depthwise_pixels=_even_tile(outputs, max(free - columns.kernel_size, 1)),
-        expand_tile=_choose_tile(free, inputs if is_static(inputs) else None, channels // lanes),
-        project_tile=_choose_tile(free, outputs, ceil_div(last.epilogue.output.shape[-1], lanes)),
-    )
-
-
-def pack_pointwise(weights: NDArray[Any], panel: int) -> NDArray[Any]:
-    """Pack ``(channels, filters)`` as ``(panels, channels, panel)``."""
-    channels, filters = weights.shape
-    padded = np.pad(weights, ((0, 0), (0, round_up(filters, panel) - filters)))
-    return padded.reshape(channels, -1, panel).transpose(1, 0, 2)
-
-
-def _lanes(target: Target) -> int:
-    return target.vector_bytes // 4
-
-
-def _covered(width: int | None, pixels: int) -> float:
-    """Return the pixels that whole tiles cover. A dynamic width counts as 40 and half a tile."""
-    return 40 + pixels / 2 if width is None else round_up(width, pixels)
-
-
-def _even_tile(width: int | None, registers: int) -> int:
-    sizes = range(min(registers, _MAX_TILE_PIXELS), 0, -1)
-    return min(sizes, key=lambda size: _covered(width, size) * (max(size, 8) + 1) / size)
-
-
-def _choose_tile(registers: int, width: int | None, vectors: int) -> Tile:
-    def cycles(tile: Tile) -> float:
-        steps: float = _covered(width, tile.pixels) / tile.pixels * ceil_div(vectors, tile.vectors)
-        loads = _LOAD_COST * (tile.pixels + tile.vectors)
-        busiest = max(tile.pixels * tile.vectors, loads, 9)
-        return steps * (busiest + 0.16 * tile.pixels + tile.vectors / 2)
-
-    tiles = [
-        Tile(pixels, count)
-        for count in range(1, min(vectors, 5) + 1)
-        for pixels in range(1, _MAX_TILE_PIXELS + 1)
-        if (pixels + 1) * count <= registers
-    ]
-    return min(tiles, key=cycles)
-
 
 _DTYPE = "float32"
 
 
 def separable_convolution(
-    target: Target,
-    plan: SeparablePlan,
-    expand: Layer | None,
-    depthwise: Layer,
-    project: Layer | None,
+    target: Target, plan: SeparablePlan, block: Block, row_means: View | None = None
 ) -> Kernel:
-    """Build the kernel. The pointwise weights must be packed for the plan's tiles."""
-    kernel = KernelBuilder("separable_convolution", target)
-    _Separable(kernel, plan, expand, depthwise, project).write()
+    """Build the kernel.
+
+    Weights are packed as ``(panels, k, panel)``. The projection's last panel is padded with zeros.
+    That of the other layers ends at the last channel, and so may overlap the panel before it.
+
+    ``row_means`` is ``(batch, height, strips, channels)``. It receives the sum of the depthwise
+    layer's results in each row of each strip, divided by the mean width of a strip.
+    """
+    is_fused = block.expand or block.project
+    kernel = KernelBuilder("separable_convolution" if is_fused else "depthwise_convolution", target)
+    _Separable(kernel, plan, block, row_means).write()
     return kernel.finish()
 
 
+@dataclass(frozen=True)
+class _Band:
+    """One step down a strip: its outputs, and the input that the ring still lacks for them."""
+
+    strip: Index
+    outputs: Patch
+    inputs: Patch
+    # The ring's columns of padding before the input.
+    margin: Index
+
+
+@dataclass(frozen=True)
+class _Panel:
+    """A panel's number among all panels and within its group, and its first channel."""
+
+    number: Index
+    slot: Index
+    channel: Index
+
+
 class _Separable:
+    """Writes the loops. Outermost first: image, strip, group, band, panel, row, vector, tile."""
+
     def __init__(
-        self,
-        kernel: KernelBuilder,
-        plan: SeparablePlan,
-        expand: Layer | None,
-        depthwise: Layer,
-        project: Layer | None,
+        self, kernel: KernelBuilder, plan: SeparablePlan, block: Block, row_means: View | None
     ) -> None:
         self.kernel, self.plan = kernel, plan
+        expand, depthwise, project = block.expand, block.depthwise, block.project
         self.rows, self.columns = depthwise.window
         self.source = kernel.bind((expand or depthwise).source)
-        self.depthwise_weights = kernel.bind(depthwise.weights)
+        self.filters = kernel.bind(depthwise.weights)
+        self.writer = EpilogueWriter(kernel, (project or depthwise).epilogue)
+        self.activation = EpilogueEvaluator(kernel, depthwise.epilogue) if project else self.writer
         self.expand = expand and (
             kernel.bind(expand.weights),
             EpilogueEvaluator(kernel, expand.epilogue),
         )
-        self.project = project and (
-            kernel.bind(project.weights),
-            EpilogueEvaluator(kernel, depthwise.epilogue),
-        )
-        self.writer = EpilogueWriter(kernel, (project or depthwise).epilogue)
+        self.project = project and kernel.bind(project.weights)
+        self.row_means = row_means and kernel.bind(row_means)
         self.channels = depthwise.source.shape[-1]
-        self.blocks = self.channels // plan.lanes
+        self.panels = ceil_div(self.channels, plan.panel)
+        self.vectors = plan.expand_tile.vectors
+        self.ring_rows = ring_rows(self.rows, plan.band, depthwise.source.shape[1])
         self.extent = self.columns.span(round_up(plan.strip, plan.depthwise_pixels))
-        self.work = (
-            depthwise.epilogue.output.size * self.rows.kernel_size * self.columns.kernel_size
-        )
         # An odd number of vectors from pixel to pixel spreads a tile over the cache's sets.
-        self.pitch = (self.blocks | 1) * plan.lanes
+        self.pitch = (ceil_div(self.channels, plan.lanes) | 1) * plan.lanes
         self.zero = constant(0, _DTYPE, plan.lanes)
-        # With only 16 registers, interleaving vectors in an activation would spill them.
-        self.interleave = INTERLEAVED_VECTORS if kernel.target.vector_registers > 16 else 1
+        self.work = depthwise.epilogue.output.size * window_area(depthwise.window)
 
     def write(self) -> None:
-        kernel, plan, rows = self.kernel, self.plan, self.rows
+        kernel, plan = self.kernel, self.plan
         batch, height, width, _ = self.writer.output.shape
-        counts = [batch, ceil_div(width, plan.strip), height]
+        counts = [batch, ceil_div(width, plan.strip), ceil_div(self.panels, plan.group), height]
         with kernel.share(product_of(counts), self.work) as (first_task, tasks):
             self._allocate()
-            with kernel.loop(tasks, first_task) as task:
-                image, strip, row = kernel.unravel(task, counts)
-                patch = Patch([image], row, 1, *kernel.even_block_of(strip, plan.strip, width))
-                is_first = equal(as_index(minimum(row, task - first_task)), 0)
-                kept = kernel.let(select(is_first, as_index(0), rows.kernel_size - rows.stride))
-                with kernel.loop(rows.kernel_size - kept, kept) as ky:
-                    self._fill_ring(patch, kernel.let(row * rows.stride + ky))
-                self._depthwise(patch)
-                self._write_out(patch)
+            next_task, stop = kernel.register(first_task), kernel.let(first_task + tasks)
+            with kernel.loop_while(next_task.get() < stop):
+                task = kernel.let(next_task.get())
+                image, strip, group, top = kernel.unravel(task, counts)
+                rows = kernel.let(minimum(minimum(height - top, stop - task), plan.band))
+                next_task.set(task + rows)
+                outputs = Patch([image], top, rows, *kernel.even_block_of(strip, plan.strip, width))
+                is_first = equal(minimum(top, task - first_task), 0)
+                band = self._band(strip, outputs, is_first)
+                with kernel.when(equal(task, first_task) if _is(counts[1], 1) else is_first):
+                    self._clear_margins(band)
+                self._compute(band, group)
 
     def _allocate(self) -> None:
         kernel, plan = self.kernel, self.plan
-        self.ring = kernel.scratch(_DTYPE, self.rows.kernel_size * self.extent * self.channels)
-        tiles = (plan.expand_tile, plan.project_tile)
-        self.sums = kernel.scratch(_DTYPE, max(t.pixels * t.vectors for t in tiles) * plan.lanes)
-        # Tiles read past the end of a row. Zeros there avoid garbage that may be slow subnormals.
-        spare = max(plan.depthwise_pixels, plan.project_tile.pixels)
-        self.depthwise_row = self._zeroed((plan.strip + spare) * self.pitch)
+        self.ring = kernel.scratch(_DTYPE, plan.group * plan.panel * self.ring_rows * self.extent)
         if self.expand:
-            self.input_row = self._zeroed(
-                (self.extent + plan.expand_tile.pixels) * self.source.shape[-1]
-            )
+            pixels = self.ring_rows * self.extent + plan.expand_tile.pixels
+            self.origins, self.places = (kernel.scratch("int64", pixels) for _ in range(2))
+        if self.project:
+            tile = plan.project_tile
+            vectors = (plan.band * plan.strip + tile.pixels) * self.pitch // plan.lanes
+            self.filtered = kernel.scratch(_DTYPE, vectors * plan.lanes)
+            self.sums = kernel.scratch(_DTYPE, tile.pixels * tile.vectors * plan.lanes)
+            # Tiles read past a band's end. Zeros there avoid garbage that may be slow subnormals.
+            with kernel.loop(vectors) as vector:
+                self.filtered.store(vector * plan.lanes, self.zero)
 
-    def _zeroed(self, count: int) -> Memory:
-        vectors = ceil_div(count, self.plan.lanes)
-        memory = self.kernel.scratch(_DTYPE, vectors * self.plan.lanes)
-        with self.kernel.loop(vectors) as vector:
-            memory.store(vector * self.plan.lanes, self.zero)
-        return memory
-
-    def _in_ring(self, padded_row: Index, block: Index, column: Index) -> Index:
-        line = block * self.rows.kernel_size + padded_row % self.rows.kernel_size
-        return self.kernel.let((line * self.extent + column) * self.plan.lanes)
-
-    def _fill_ring(self, patch: Patch, padded_row: Index) -> None:
-        """Put one row of the depthwise input into the ring buffer, with zeros for its padding."""
-        kernel, lanes = self.kernel, self.plan.lanes
+    def _band(self, strip: Index, outputs: Patch, is_first: Expr | bool) -> _Band:
+        kernel, rows, columns = self.kernel, self.rows, self.columns
         height, width = self.source.shape[1:3]
-        y = kernel.let(as_index(padded_row - kernel.size(self.rows.padding)))
-        left = kernel.let(patch.left * self.columns.stride - kernel.size(self.columns.padding))
-        needed = self.columns.span(patch.width)
-        first = kernel.let(clamp(0 - left, 0, needed))
-        inside = as_index(clamp(width - left, first, needed) - first)
-        count = kernel.let(select(all_of(y >= 0, y < height), inside, 0))
-        corner = [*patch.batch, y, kernel.let(left + first)]
-        with kernel.loop(self.blocks) as block:
-            line = self._in_ring(padded_row, block, 0)
-            for start, stop in ((0, first), (first + count, self.extent)):
-                with kernel.loop(stop - start, start) as column:
-                    self.ring.store(line + column * lanes, self.zero)
-        start = self._in_ring(padded_row, 0, first)
+        y = kernel.let(outputs.top * rows.stride - kernel.size(rows.padding))
+        kept = kernel.register(rows.span(1) - rows.stride)
+        with kernel.when(is_first):
+            kept.set(0)
+        top = kernel.let(clamp(y + kept.get(), 0, height))
+        bottom = kernel.let(clamp(y + rows.span(outputs.height), top, height))
+        x = kernel.let(outputs.left * columns.stride - kernel.size(columns.padding))
+        needed = columns.span(outputs.width)
+        margin = kernel.let(clamp(0 - x, 0, needed))
+        inside = kernel.let(clamp(width - x, margin, needed) - margin)
+        inputs = Patch(outputs.batch, top, kernel.let(bottom - top), kernel.let(x + margin), inside)
+        return _Band(strip, outputs, inputs, margin)
 
-        def store(pixel: Index, block: Index, value: Expr) -> None:
-            self.ring.store(
-                start + (block * (self.rows.kernel_size * self.extent) + pixel) * lanes, value
-            )
-
+    def _compute(self, band: _Band, group: Index) -> None:
+        kernel, plan = self.kernel, self.plan
         if self.expand:
-            self._expand(*self.expand, corner, count, store)
-            return
-        with kernel.loop(count) as pixel, kernel.loop(self.blocks) as block:
-            store(pixel, block, self.source.load([*_moved(corner, pixel), block * lanes], lanes))
+            self._list_pixels(band)
+        first, count = kernel.block_of(group, plan.group, self.panels)
+        with kernel.loop(count) as slot:
+            number = kernel.let(first + slot)
+            channel = kernel.let(minimum(number * plan.panel, self.channels - plan.panel))
+            panel = _Panel(number, slot, channel)
+            if self.expand:
+                self._expand(*self.expand, band, panel)
+            else:
+                self._copy(band, panel)
+            with kernel.loop(band.outputs.height) as row, kernel.loop(self.vectors) as vector:
+                self._filter_row(band, panel, row, vector)
+        if self.project:
+            self._project(self.project, band.outputs)
+
+    def _prefetch_next(self, weights: Tensor, panel: _Panel, step: Index, steps: int) -> None:
+        """Prefetch one step's share of the next panel's weights, if each is used only briefly."""
+        if self.plan.group == 1 < self.panels:
+            start = weights.offset_of([panel.number + 1, 0, 0])
+            prefetch_share(weights, start, weights.strides[0], step, steps)
+
+    # The ring holds ``(slot, vector, row, column, lane)``. It has no rows of padding.
+
+    def _plane(self, slot: Index, vector: Index) -> Index:
+        return (slot * self.vectors + vector) * (self.ring_rows * self.extent * self.plan.lanes)
+
+    def _in_plane(self, y: Index, column: Index) -> Index:
+        if not _is(self.source.shape[1], self.ring_rows):
+            y = tirx.truncmod(as_index(y), self.ring_rows)
+        return self.kernel.let((y * self.extent + column) * self.plan.lanes)
+
+    def _clear_margins(self, band: _Band) -> None:
+        kernel, pixels = self.kernel, self.plan.depthwise_pixels
+        end = self.columns.span(ceil_div(band.outputs.width, pixels) * pixels)
+        with kernel.loop(self.plan.group * self.vectors * self.ring_rows) as line:
+            for start, stop in ((0, band.margin), (band.margin + band.inputs.width, end)):
+                with kernel.loop(stop - start, start) as column:
+                    self.ring.store((line * self.extent + column) * self.plan.lanes, self.zero)
+
+    def _copy(self, band: _Band, panel: _Panel) -> None:
+        kernel, lanes, inputs = self.kernel, self.plan.lanes, band.inputs
+        with kernel.loop(inputs.height, inputs.top) as y:
+            line = self._in_plane(y, band.margin)
+            with kernel.loop(inputs.width) as x:
+                for vector in range(self.vectors):
+                    index = [*inputs.batch, y, inputs.left + x, panel.channel + vector * lanes]
+                    at = self._plane(panel.slot, vector) + line + x * lanes
+                    self.ring.store(at, self.source.load(index, lanes))
+
+    # The expansion.
+
+    def _list_pixels(self, band: _Band) -> None:
+        """List where each input pixel lies in the source and in the ring, so tiles can span rows.
+
+        The last pixel is repeated to fill the last tile.
+        """
+        kernel, inputs = self.kernel, band.inputs
+        with kernel.loop(inputs.height) as row:
+            origin = self.source.offset_of([*inputs.batch, inputs.top + row, inputs.left, 0])
+            place = self._in_plane(inputs.top + row, band.margin)
+            with kernel.loop(inputs.width) as x:
+                self.origins.store(row * inputs.width + x, origin + x * self.source.strides[2])
+                self.places.store(row * inputs.width + x, as_index(place + x * self.plan.lanes))
+        pixels, tile = kernel.let(inputs.height * inputs.width), self.plan.expand_tile.pixels
+        with kernel.loop(ceil_div(pixels, tile) * tile - pixels, pixels) as pixel:
+            for table in (self.origins, self.places):
+                table.store(pixel, table.load(pixels - 1))
 
     def _expand(
-        self,
-        weights: Tensor,
-        evaluator: EpilogueEvaluator,
-        corner: list[Index],
-        count: Index,
-        store: Callable[[Index, Index, Expr], None],
+        self, weights: Tensor, activation: EpilogueEvaluator, band: _Band, panel: _Panel
     ) -> None:
         kernel, tile, lanes = self.kernel, self.plan.expand_tile, self.plan.lanes
-        depth = self.source.shape[-1]
-        with kernel.loop(count) as pixel:
+        inputs = band.inputs
+        tiles = kernel.let(ceil_div(inputs.height * inputs.width, tile.pixels))
+        typical_tiles = max(self.plan.band * self.plan.strip // tile.pixels, 1)
+        with kernel.loop(tiles) as number:
+            first = kernel.let(number * tile.pixels)
 
-            def copy(at: Index, width: int) -> None:
-                value = self.source.load([*_moved(corner, pixel), at], width)
-                self.input_row.store(pixel * depth + at, value)
+            def prefetch(iteration: Index, iterations: int) -> None:
+                done = number * iterations + iteration
+                self._prefetch_next(weights, panel, done, typical_tiles * iterations)
 
-            kernel.for_vectors(depth, depth, lanes, copy)
+            origins = [kernel.let(self.origins.load(first + n)) for n in range(tile.pixels)]
+            sums = self._multiply(
+                tile,
+                self.source.memory,
+                origins,
+                self.source.strides[-1],
+                weights,
+                panel.number,
+                prefetch,
+            )
+            indices, places = [], []
+            for pixel in range(tile.pixels):
+                place = kernel.let(self.places.load(first + pixel))
+                for vector in range(tile.vectors):
+                    indices.append([*inputs.batch, 0, 0, panel.channel + vector * lanes])
+                    places.append(self._plane(panel.slot, vector) + place)
+            results = [acc.get() for pixel_sums in sums for acc in pixel_sums]
+            values = self._activated(activation, indices, results)
+            for place, value in zip(places, values, strict=True):
+                self.ring.store(place, value)
 
-        def finish(column: Index, pixels: Index, panel: Index) -> None:
-            first, blocks = kernel.block_of(panel, tile.vectors, self.blocks)
-            with (
-                kernel.loop(blocks) as vector,
-                kernel.loop(ceil_div(pixels, self.interleave)) as iteration,
-            ):
-                xs = [
-                    kernel.let(minimum(iteration * self.interleave + n, pixels - 1))
-                    for n in range(self.interleave)
-                ]
-                indices = [[*_moved(corner, column + n), (first + vector) * lanes] for n in xs]
-                sums = [self.sums.load((n * tile.vectors + vector) * lanes, lanes) for n in xs]
-                for n, value in zip(xs, evaluator.values(indices, sums, lanes), strict=True):
-                    store(column + n, first + vector, value)
+    def _multiply(
+        self,
+        tile: Tile,
+        pixels: Memory,
+        origins: Sequence[Index],
+        channel_step: Index,
+        weights: Tensor,
+        panel: Index,
+        prefetch: Callable[[Index, int], None] = lambda *_: None,
+    ) -> Accumulators:
+        """Multiply the pixels that start at these offsets by one panel of pointwise weights."""
+        kernel, depth = self.kernel, weights.shape[1]
+        unroll = unroll_factor(depth)
+        accumulators = zeroed_tile(kernel, _DTYPE, tile.pixels, tile.vectors, self.plan.lanes)
+        with kernel.loop(depth // unroll) as iteration:
+            prefetch(iteration, depth // unroll)
+            for step in range(unroll):
+                at = kernel.let(weights.offset_of([panel, iteration * unroll + step, 0]))
+                channel = kernel.let((iteration * unroll + step) * channel_step)
+                values = [pixels.load(origin + channel) for origin in origins]
+                multiply_add(kernel, accumulators, values, weights.memory, at)
+        return accumulators
 
-        self._multiply(tile, self.input_row, depth, count, weights, finish)
+    def _activated(
+        self, epilogue: EpilogueEvaluator, indices: Sequence[list[Index]], results: Sequence[Expr]
+    ) -> Iterator[Expr]:
+        """Apply an epilogue to a tile, a few vectors at a time."""
+        start = 0
+        while left := len(results) - start:
+            # LLVM compares a vector whose length is not a power of two one lane at a time.
+            stop = start + min(INTERLEAVED_VECTORS, 1 << left.bit_length() - 1)
+            yield from epilogue.values(indices[start:stop], results[start:stop], self.plan.lanes)
+            start = stop
 
-    def _depthwise(self, patch: Patch) -> None:
-        """Compute one row of the depthwise layer.
+    # The depthwise layer.
 
-        A tile's accumulators and a row of weights stay in registers, so each input is loaded once.
-        """
-        kernel, lanes, pixels = self.kernel, self.plan.lanes, self.plan.depthwise_pixels
-        columns = self.columns
-        tiles = kernel.let(ceil_div(patch.width, pixels))
-        with kernel.loop(self.blocks) as block, kernel.loop(tiles) as tile:
-            channel, column = kernel.let(block * lanes), kernel.let(tile * pixels)
-            accumulators = [kernel.register(self.zero) for _ in range(pixels)]
-            with kernel.loop(self.rows.kernel_size) as ky:
-                padded_row = patch.top * self.rows.stride + ky
-                line = self._in_ring(padded_row, block, column * columns.stride)
-                weights = [
-                    kernel.let(self.depthwise_weights.load([ky, kx, channel], lanes))
-                    for kx in range(columns.kernel_size)
-                ]
-                for at in range(columns.span(pixels)):
-                    value = kernel.let(self.ring.load(line + at * lanes, lanes))
-                    for pixel, acc in enumerate(accumulators):
-                        if 0 <= (kx := at - pixel * columns.stride) < columns.kernel_size:
-                            acc.set(value * weights[kx] + acc.get())
-                self._prefetch(patch, (block * tiles + tile) * self.rows.kernel_size + ky)
-            for first in range(0, pixels, self.interleave):
-                values = [acc.get() for acc in accumulators[first : first + self.interleave]]
-                xs = [column + (first + n) for n in range(len(values))]
+    def _filter_row(self, band: _Band, panel: _Panel, row: Index, vector: Index) -> None:
+        """Compute one row of the depthwise layer, for one vector of channels."""
+        kernel, plan, outputs = self.kernel, self.plan, band.outputs
+        pixels, width = plan.depthwise_pixels, outputs.width
+        y, channel = kernel.let(outputs.top + row), kernel.let(panel.channel + vector * plan.lanes)
+        done, steps = row * self.vectors + vector, plan.band * self.vectors
+        self._prefetch_next(self.filters, panel, done, steps)
+        # Only the pixels from here on can lie beyond the row's end.
+        always_inside = (width - 1) % pixels + 1 if isinstance(width, int) else 1
+        total = kernel.register(self.zero)
+        with kernel.loop(ceil_div(width, pixels)) as tile:
+            first = kernel.let(tile * pixels)
+            results = self._filter_tile(band, panel, vector, y, first)
+            # Those pixels are stored on the last one, which then overwrites them.
+            order = range(pixels - 1, -1, -1)
+            xs = [
+                first + n if n < always_inside else kernel.let(minimum(first + n, width - 1))
+                for n in order
+            ]
+            indices = [[*outputs.batch, y, outputs.left + x, channel] for x in xs]
+            values = self._activated(self.activation, indices, results[::-1])
+            for n, x, index, value in zip(order, xs, indices, values, strict=True):
                 if self.project:
-                    clamped = [patch.left + minimum(x, patch.width - 1) for x in xs]
-                    indices = [[*patch.batch, patch.top, x, channel] for x in clamped]
-                    values = self.project[1].values(indices, values, lanes)
-                for x, value in zip(xs, values, strict=True):
-                    self.depthwise_row.store(x * self.pitch + channel, value)
+                    self.filtered.store((row * width + x) * self.pitch + channel, value)
+                else:
+                    self.writer.output.store(index, value)
+                if self.row_means:
+                    is_inside = n < always_inside or as_index(first + n) < width
+                    with kernel.when(is_inside):
+                        total.set(total.get() + value)
+        if self.row_means:
+            strips, columns = (
+                cast(t.shape[2], _DTYPE) for t in (self.row_means, self.writer.output)
+            )
+            mean = total.get() * splat(strips / columns, plan.lanes)
+            self.row_means.store([*outputs.batch, y, band.strip, channel], mean)
 
-    def _prefetch(self, patch: Patch, iteration: Index) -> None:
-        """Prefetch one iteration's share of the next source rows, and of the next output row."""
-        kernel, rows, columns = self.kernel, self.rows, self.columns
-        iterations = (
-            self.blocks * ceil_div(self.plan.strip, self.plan.depthwise_pixels) * rows.kernel_size
+    def _filter_tile(
+        self, band: _Band, panel: _Panel, vector: Index, y: Index, first: Index
+    ) -> list[Expr]:
+        """Return the sums of one tile. The window's rows that lie in the padding are skipped.
+
+        The accumulators and a row of weights stay in registers, so each input is loaded once.
+        """
+        kernel, lanes, rows, columns = self.kernel, self.plan.lanes, self.rows, self.columns
+        pixels, height = self.plan.depthwise_pixels, self.source.shape[1]
+        top = kernel.let(y * rows.stride - kernel.size(rows.padding))
+        start, stop = (
+            kernel.let(clamp(ceil_div(edge - top, rows.dilation), 0, rows.kernel_size))
+            for edge in (0, height)
         )
-        below = patch.top * rows.stride + rows.kernel_size - kernel.size(rows.padding)
-        sources = [(self.source, below + row, columns.stride) for row in range(rows.stride)]
-        for tensor, y, stride in (*sources, (self.writer.output, patch.top, 1)):
-            if is_dense(tensor):
-                start = tensor.offset_of([*patch.batch, y, patch.left * stride, 0])
-                length = self.plan.strip * stride * tensor.strides[-2]
-                prefetch_share(tensor, start, length, iteration, iterations)
+        read = range(columns.span(pixels))
+        if is_static(first, band.margin, band.inputs.width):
+            read = range(band.margin, band.margin + band.inputs.width)
+        accumulators = [kernel.register(self.zero) for _ in range(pixels)]
+        plane = kernel.let(self._plane(panel.slot, vector))
+        with kernel.loop(stop - start, start) as ky:
+            line = plane + self._in_plane(top + ky * rows.dilation, first * columns.stride)
+            weights = [
+                kernel.let(self.filters.load([panel.number, tap, vector * lanes], lanes))
+                for tap in (ky * columns.kernel_size + kx for kx in range(columns.kernel_size))
+            ]
+            for at in read:
+                value = kernel.let(self.ring.load(line + at * lanes, lanes))
+                for kx, weight in enumerate(weights):
+                    pixel, between = divmod(at - kx * columns.dilation, columns.stride)
+                    if not between and 0 <= pixel < pixels:
+                        accumulators[pixel].set(value * weight + accumulators[pixel].get())
+        return [acc.get() for acc in accumulators]
 
-    def _write_out(self, patch: Patch) -> None:
-        kernel, tile = self.kernel, self.plan.project_tile
-        corner = [*patch.batch, patch.top, patch.left]
-        if not self.project:
-            with kernel.loop(self.blocks) as block:
-                channel = block * self.plan.lanes
-                self.writer.write_row(
-                    [*corner, channel],
-                    patch.width,
-                    self.plan.lanes,
-                    lambda pixel, _, lanes: self.depthwise_row.load(
-                        pixel * self.pitch + channel, lanes
-                    ),
-                )
-            return
-        filters, panel_lanes = self.writer.output.shape[-1], tile.vectors * self.plan.lanes
+    # The projection.
 
-        def finish(column: Index, pixels: Index, panel: Index) -> None:
-            first, count = kernel.block_of(panel, panel_lanes, filters)
+    def _project(self, weights: Tensor, outputs: Patch) -> None:
+        kernel, tile, lanes = self.kernel, self.plan.project_tile, self.plan.lanes
+        filters, panel_lanes = self.writer.output.shape[-1], tile.vectors * lanes
+        # If the rows follow one another in every tensor, tiles can span them.
+        runs, length = (
+            (1, kernel.let(outputs.height * outputs.width))
+            if self.plan.joins_rows
+            else (outputs.height, outputs.width)
+        )
+        with (
+            kernel.loop(weights.shape[0]) as panel,
+            kernel.loop(runs) as run,
+            kernel.loop(ceil_div(length, tile.pixels)) as number,
+        ):
+            x = kernel.let(number * tile.pixels)
+            first = kernel.let((run * length + x) * self.pitch)
+            origins = [first + n * self.pitch for n in range(tile.pixels)]
+            sums = self._multiply(tile, self.filtered, origins, 1, weights, panel)
+            for place, acc in enumerate(acc for pixel_sums in sums for acc in pixel_sums):
+                self.sums.store(place * lanes, acc.get())
+            channel, count = kernel.block_of(panel, panel_lanes, filters)
+            pixels = kernel.let(minimum(length - x, tile.pixels))
 
             def write(at: Index, width: int) -> None:
                 def result(pixel: Index, start: int, lanes: int) -> Expr:
                     return self.sums.load(pixel * panel_lanes + at + start, lanes)
 
-                self.writer.write_row([*_moved(corner, column), first + at], pixels, width, result)
+                corner = [*outputs.batch, outputs.top + run, outputs.left + x, channel + at]
+                self.writer.write_row(corner, pixels, width, result)
 
             kernel.for_vectors(count, filters, panel_lanes, write)
 
-        self._multiply(tile, self.depthwise_row, self.pitch, patch.width, self.project[0], finish)
 
-    def _multiply(
-        self,
-        tile: Tile,
-        row: Memory,
-        pitch: int,
-        width: Index,
-        weights: Tensor,
-        finish: Callable[[Index, Index, Index], None],
-    ) -> None:
-        """Multiply a row by pointwise weights, one tile at a time.
-
-        After each tile, ``finish(first_column, pixels, panel)`` finds its results in ``self.sums``.
-        """
-        kernel, lanes = self.kernel, self.plan.lanes
-        panels, depth, _ = weights.shape
-        unroll = unroll_factor(depth)
-        with kernel.loop(panels) as panel, kernel.loop(ceil_div(width, tile.pixels)) as number:
-            column = kernel.let(number * tile.pixels)
-            accumulators = zeroed_tile(kernel, _DTYPE, tile.pixels, tile.vectors, lanes)
-            with kernel.loop(depth // unroll) as iteration:
-                inputs = kernel.let(column * pitch + iteration * unroll)
-                for step in range(unroll):
-                    at = kernel.let(weights.offset_of([panel, iteration * unroll + step, 0]))
-                    values = [row.load(inputs + (n * pitch + step)) for n in range(tile.pixels)]
-                    multiply_add(kernel, accumulators, values, weights.memory, at)
-            for place, acc in enumerate(acc for pixel in accumulators for acc in pixel):
-                self.sums.store(place * lanes, acc.get())
-            finish(column, kernel.let(minimum(width - column, tile.pixels)), panel)
-
-
-def _moved(corner: Sequence[Index], pixels: Index) -> list[Index]:
-    return [*corner[:-1], corner[-1] + pixels]
+def _is(size: Index, number: int) -> bool:
+    """Return whether a size is known at compile time to be this number."""
+    return isinstance(size, int) and size == number

@@ -30,6 +30,7 @@ from compiler.kernels.portable.dispatch import depthwise_convolution
 from compiler.kernels.views import View, collapse
 from compiler.kernels.window import POINTWISE, Window2D, WindowAxis
 from compiler.lowering.context import Lowering
+from compiler.lowering.operators.excitation import gated_panels, take_gates
 from compiler.lowering.operators.paired import try_paired
 from compiler.lowering.operators.registry import lowers
 from compiler.lowering.operators.separable import try_separable
@@ -41,9 +42,11 @@ from compiler.lowering.packing import dense, pack_for_gpu, pack_panels
 @lowers("Conv", takes_epilogue=True)
 def lower_conv(lowering: Lowering, node: ir.Node) -> None:
     source, weights, window, epilogue = _operands(lowering, node)
-    if _follows_gpu_rules(lowering) or not try_separable(
-        lowering, node, source, weights, window, epilogue
-    ):
+    if follows_gpu_rules(lowering):
+        _convolve(lowering, source, weights, window, epilogue)
+    elif gated := take_gates(lowering, node, weights, window, epilogue):
+        launch_direct(lowering, gated.source, weights, window, epilogue, gated.gates)
+    elif not try_separable(lowering, source, weights, window, epilogue):
         _convolve(lowering, source, weights, window, epilogue)
 
 
@@ -67,7 +70,7 @@ def lower_conv_transpose(lowering: Lowering, node: ir.Node) -> None:
             _convolve(lowering, source, phase_weights, (phase_window[0], phase_window[1]), part)
 
 
-def _follows_gpu_rules(lowering: Lowering) -> bool:
+def follows_gpu_rules(lowering: Lowering) -> bool:
     """Return whether to skip Winograd and depthwise fusion.
 
     GPU builds have neither, and so their fp16 emulation on the CPU must skip them too.
@@ -121,7 +124,7 @@ def _convolve(
     """
     groups, filters, channels = weights.shape[:3]
     lanes = lowering.host.vector_bytes // source.itemsize
-    min_tiled = _MIN_GPU_TILED_FILTERS if _follows_gpu_rules(lowering) else lanes
+    min_tiled = _MIN_GPU_TILED_FILTERS if follows_gpu_rules(lowering) else lanes
     if groups > 1 and channels == 1 and filters < min_tiled:
         for number in range(filters):
             depthwise_weights = dense(lowering, weights.slice(1, number, 1).transpose((3, 4, 0)))
@@ -131,7 +134,7 @@ def _convolve(
             lowering.launch_portable(depthwise_convolution, source, depthwise_weights, window, part)
         return
 
-    allows_winograd = groups == 1 and not _follows_gpu_rules(lowering)
+    allows_winograd = groups == 1 and not follows_gpu_rules(lowering)
     if allows_winograd and try_winograd(lowering, source, weights, window, epilogue):
         return
 
@@ -140,12 +143,18 @@ def _convolve(
 
 
 def launch_direct(
-    lowering: Lowering, source: View, weights: View, window: Window2D, epilogue: Epilogue
+    lowering: Lowering,
+    source: View,
+    weights: View,
+    window: Window2D,
+    epilogue: Epilogue,
+    gates: View | None = None,
 ) -> None:
     """Launch the GPU's convolution kernel, or else the CPU's direct one.
 
     Weights are ``(*batch, filters, channels, rows, columns)``, and images are ``(*batch, *pixels,
-    channels)``. A pointwise window allows any number of pixel axes.
+    channels)``. A pointwise window allows any number of pixel axes. On the CPU, it also allows
+    ``(batch, channels)`` gates, by which the source is multiplied.
     """
     batch = weights.rank - 4
     if lowering.target.gpu is None:
@@ -155,12 +164,14 @@ def launch_direct(
         if source.rank == batch + 2:
             source, *views = (view.insert_axis(batch) for view in (source, *views))
         epilogue = epilogue.with_views(views)
-    if any(
+    if gates is None and any(
         attempt(lowering, source, weights, window, epilogue) for attempt in (_try_gpu, try_paired)
     ):
         return
     plan = plan_convolution(lowering.host, source, epilogue.output, window)
     packed = pack_panels(lowering, weights, plan.panel, plan.chunk)
+    if gates is not None:
+        packed = gated_panels(lowering, packed, gates)
     while packed.rank < source.rank:
         packed = packed.insert_axis(batch)
     packed = lowering.broadcast(packed, (*source.shape[:-3], *packed.shape[-3:]))

@@ -9,8 +9,9 @@ from compiler.graph.dims import is_static
 from compiler.graph.values import shape_of
 from compiler.kernels.window import POINTWISE
 from compiler.lowering.context import Lowering
-from compiler.lowering.operators.convolution import launch_direct
+from compiler.lowering.operators.convolution import follows_gpu_rules, launch_direct
 from compiler.lowering.operators.registry import lowers
+from compiler.lowering.operators.separable import try_separable
 
 
 @lowers("MatMul", takes_epilogue=True)
@@ -38,4 +39,8 @@ def lower_matmul(lowering: Lowering, node: ir.Node) -> None:
     rank = right.rank
     filters = right.transpose((*range(rank - 2), rank - 1, rank - 2))
     weights = filters.insert_axis(rank).insert_axis(rank)
-    launch_direct(lowering, left, weights, POINTWISE, epilogue)
+    may_fuse = rank == 2 and not follows_gpu_rules(lowering)
+    if not (
+        may_fuse and try_separable(lowering, left, weights.insert_axis(0), POINTWISE, epilogue)
+    ):
+        launch_direct(lowering, left, weights, POINTWISE, epilogue)

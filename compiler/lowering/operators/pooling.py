@@ -10,10 +10,11 @@ from compiler.graph.values import attribute, is_used, shape_of
 from compiler.kernels.common.reduction import PARTIAL_SUM_LENGTH
 from compiler.kernels.cpu.sliding_window import max_pool_with_indices
 from compiler.kernels.epilogue import Epilogue
-from compiler.kernels.portable.dispatch import average_pool, max_pool
+from compiler.kernels.portable.dispatch import average_pool, max_pool, reduction
 from compiler.kernels.views import View
 from compiler.kernels.window import WindowAxis
 from compiler.lowering.context import Lowering
+from compiler.lowering.operators.excitation import averages_channels, source_to_average
 from compiler.lowering.operators.registry import lowers
 from compiler.lowering.operators.windows import image_operands, pads_of, window_axes_of, window_of
 
@@ -39,6 +40,10 @@ def lower_max_pool(lowering: Lowering, node: ir.Node) -> None:
 
 @lowers("AveragePool", takes_epilogue=True)
 def lower_average_pool(lowering: Lowering, node: ir.Node) -> None:
+    if averages_channels(node):
+        image, epilogue = source_to_average(lowering, node), lowering.epilogue((0, 2, 3, 1))
+        lowering.launch_portable(reduction, "mean", image, (2, 3), epilogue)
+        return
     source, epilogue = image_operands(lowering, node)
     kernel_shape = attribute(node, "kernel_shape")
     window = window_of(node, kernel_shape)

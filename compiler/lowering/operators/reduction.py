@@ -15,6 +15,7 @@ from compiler.kernels.expressions import Expr, cast
 from compiler.kernels.portable.dispatch import index_of_extreme, reduction, softmax
 from compiler.kernels.views import View
 from compiler.lowering.context import Lowering
+from compiler.lowering.operators.excitation import source_to_average
 from compiler.lowering.operators.registry import lowers
 
 REDUCTION_KINDS = {
@@ -28,7 +29,7 @@ REDUCTION_KINDS = {
 
 @lowers(*REDUCTION_KINDS, takes_epilogue=True)
 def lower_reduce(lowering: Lowering, node: ir.Node) -> None:
-    source = lowering.view(node.inputs[0])
+    source = source_to_average(lowering, node)
     axes = [axis % source.rank for axis in constant_list(node, 1, "axes") or []]
     if not axes and not attribute(node, "noop_with_empty_axes", 0):
         axes = list(range(source.rank))

@@ -1,4 +1,4 @@
-"""Depthwise convolutions that are fused with their pointwise neighbours, against ONNX Runtime."""
+"""Depthwise convolutions, alone and fused with their neighbours, against ONNX Runtime."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from compiler.lowering.program import all_kernels
 from compiler.passes import simplify
 from compiler.targets import TARGETS
 from tests.compiler.dynamic.checks import agree, floats
+from tests.compiler.operators.draws import between, pick
 from tests.compiler.operators.running import compile_and_run, require_target
 from tests.compiler.operators.windows import separable_block
 from tests.support.graphs import Graph, mismatches, run_onnxruntime
@@ -24,6 +25,11 @@ def kernel_names(g, target="x86-64-v4", fuse=True):
         kernel.name for kernel in all_kernels(lower_graph(model.graph, TARGETS[target], fuse).steps)
     ]
     return [name for name in names if name != "elementwise"]
+
+
+def assert_agrees(g, folder, **options):
+    actual = compile_and_run(g.model(), g.feeds, folder, **options)
+    assert not mismatches(g.model(), actual, run_onnxruntime(g.model(), g.feeds))
 
 
 def inverted_residual(g, height, width, wide):
@@ -59,8 +65,7 @@ def test_threads_and_strips_meet_without_seams(tmp_path, threads):
     g = Graph()
     inverted_residual(g, 41, 301, wide=192)
     assert kernel_names(g) == [FUSED]
-    actual = compile_and_run(g.model(), g.feeds, tmp_path, threads=threads)
-    assert not mismatches(g.model(), actual, run_onnxruntime(g.model(), g.feeds))
+    assert_agrees(g, tmp_path, threads=threads)
 
 
 @pytest.mark.parametrize("shown", [0, 1], ids=["widened", "slid"])
@@ -68,11 +73,72 @@ def test_a_tensor_that_something_else_reads_is_still_written(tmp_path, shown):
     g = Graph()
     g.output(g.ReduceMax(inverted_residual(g, 40, 20, wide=32)[shown], np.array([1])))
     assert sorted(kernel_names(g)) == ["convolution", "reduce_max", FUSED]
-    actual = compile_and_run(g.model(), g.feeds, tmp_path)
-    assert not mismatches(g.model(), actual, run_onnxruntime(g.model(), g.feeds))
+    assert_agrees(g, tmp_path)
 
 
 def test_the_build_that_finds_a_diverging_node_keeps_the_layers_apart():
     g = Graph()
     inverted_residual(g, 40, 20, wide=32)
     assert kernel_names(g, fuse=False) == ["convolution", "depthwise_convolution", "convolution"]
+
+
+def random_depthwise(g, x, channels):
+    kernel = [pick(g, 1, 2, 3, 3, 5, 7, 9) for _ in range(2)]
+    dilations = [pick(g, 1, 1, 2) for _ in kernel]
+    spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations)]
+    window = {
+        "dilations": dilations,
+        "strides": [min(pick(g, 1, 1, 2, 3), span) for span in spans],
+        "pads": [between(g, span // 2, span + 1) for span in spans * 2],
+    }
+    return g.Conv(x, g.weights(channels, 1, *kernel), g.weights(channels), group=channels, **window)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "seed"), list(cases(quick=1, full=16)))
+def test_any_window_size_and_channel_count(tmp_path, target, seed):
+    require_target(target)
+    g = Graph(seed=seed)
+    for expands in (False, True, True):
+        channels = pick(g, 4, 7, 20, 58, 72, 100, 200)
+        sizes = [pick(g, 1, 2, 7, 14, 33, 90) for _ in range(2)]
+        x = g.input(pick(g, 1, 3), pick(g, 3, 24) if expands else channels, *sizes)
+        if expands:
+            x = g.Relu(g.Conv(x, g.weights(channels, g.feeds[x].shape[1], 1, 1)))
+        filtered = g.HardSwish(random_depthwise(g, x, channels))
+        g.output(filtered, g.GlobalAveragePool(filtered))
+    assert kernel_names(g, target).count(FUSED) == 2
+    assert_agrees(g, tmp_path, target=target, threads=pick(g, 1, 2, 5))
+
+
+@pytest.mark.slow
+def test_results_do_not_depend_on_the_number_of_threads(tmp_path):
+    g = Graph()
+    x = g.Conv(g.input(1, 8, 45, 37), g.weights(44, 8, 1, 1))
+    g.output(g.GlobalAveragePool(g.Conv(x, g.weights(44, 1, 3, 3), group=44, pads=[1] * 4)))
+    one, three = (compile_and_run(g.model(), g.feeds, tmp_path, threads=n) for n in (1, 3))
+    np.testing.assert_equal(one, three)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 1, 3, 2)], ids=["in order", "transposed"])
+def test_products_of_tokens_fuse_if_the_pixels_stay_in_order(tmp_path, order):
+    g = Graph()
+    tokens = g.input(1, 44 * 44, 8)
+    wide = g.Add(g.MatMul(tokens, g.weights(8, 32)), g.weights(32))
+    image = g.Reshape(g.Transpose(wide, perm=[0, 2, 1]), np.array([1, 32, 44, 44]))
+    filtered = g.Conv(
+        g.Transpose(image, perm=order), g.weights(32, 1, 3, 3), group=32, pads=[1] * 4
+    )
+    flat = g.Reshape(g.Relu(filtered), np.array([1, 32, -1]))
+    g.output(g.Add(g.MatMul(g.Transpose(flat, perm=[0, 2, 1]), g.weights(32, 8)), tokens))
+    assert kernel_names(g) == ([FUSED] if order[-1] == 3 else ["convolution", FUSED])
+    assert_agrees(g, tmp_path)
+
+
+def test_a_layer_of_another_type_is_not_fused():
+    g = Graph()
+    product = g.MatMul(g.input(1, 9, 9, 8, dtype=np.float64), g.weights(8, 16, dtype=np.float64))
+    image = g.Transpose(g.Cast(product, to=1), perm=[0, 3, 1, 2])
+    g.output(g.Conv(image, g.weights(16, 1, 3, 3), group=16))
+    assert kernel_names(g) == ["convolution", "depthwise_convolution"]

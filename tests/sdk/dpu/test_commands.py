@@ -11,7 +11,10 @@ import pytest
 
 from benchmarks.serving.process import ServerProcess
 from sdk import load_model
+from sdk.package.compact.residues import Residues
+from sdk.package.compact.sketch import Sketch
 from sdk.package.reading import Package
+from sdk.package.tensor_files import encode
 from tests.sdk.dpu import board_cases
 from tests.sdk.dpu.board_cases import FINGERPRINT, OLDER_FINGERPRINT, images, python_on_board
 from tests.sdk.helpers import members_of, rezip, with_manifest
@@ -38,9 +41,7 @@ def with_stored(source, destination, group, change):
     """Copy a package, changing the last array of one group of its DPU reference."""
     members = members_of(source)
     *_, name = json.loads(members["manifest.json"])["dpu"]["reference"][group].values()
-    file = io.BytesIO()
-    np.save(file, change(np.load(io.BytesIO(members[name]))))
-    members[name] = file.getvalue()
+    members[name] = encode(change(np.load(io.BytesIO(members[name]))))
     entry = {"size": len(members[name]), "sha256": hashlib.sha256(members[name]).hexdigest()}
     rezip(destination, members)
     return with_manifest(destination, destination, lambda m: m["members"].update({name: entry}))
@@ -97,7 +98,11 @@ def test_a_host_that_rounds_otherwise_does_not_reach_the_outputs(unfinished, com
         ("region_inputs", lambda array: array - np.int8(1), 1, 0),
         ("region_inputs", lambda array: array - np.int8(2), 2, 1),
         ("region_inputs", lambda array: array[:, 1:], 255, 1),
+        ("region_inputs", lambda array: Residues.of(array - np.int8(1)), 1, 0),
+        ("region_inputs", lambda array: Residues.of(array - np.int8(3)), 255, 1),
         ("outputs", lambda array: -array, 0, 1),
+        ("outputs", lambda array: Sketch.of(array, 100), 0, 0),
+        ("outputs", lambda array: Sketch.of(array[..., 1:], 100), 0, 1),
     ],
 )
 def test_check_allows_the_host_one_step(unfinished, command, tmp_path, group, change, step, status):

@@ -69,7 +69,7 @@ def load_weights(library: Any, stored: StoredWeights, threads: int) -> LoadedWei
             return memory.as_argument(inflated(tensors[name], plan["tensors"][name]))
 
         for number, (kernel, *listed) in enumerate(plan["steps"]):
-            arguments = [array(each) if isinstance(each, str) else each for each in listed]
+            arguments: list[Any] = [array(x) if isinstance(x, str) else x for x in listed]
             if kernel == COPY:
                 _copy(*arguments)
             elif kernel == HAS_ADDERS:

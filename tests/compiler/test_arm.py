@@ -15,6 +15,7 @@ from sdk import load_model
 from sdk.bundle.tvm_runtime import GLIBC
 from sdk.package.reading import Package
 from tests import ROOT
+from tests.compiler.lowering.test_packing import network_with_weights_in
 from tests.compiler.operators.cases import CASES, random_graph
 from tests.compiler.quantize.layers import exact_answers, integer_layers
 from tests.sdk.models import COLOURS, colour_detector, squares
@@ -82,6 +83,15 @@ def test_a_network_agrees_with_onnx_runtime(board, tmp_path):
     g = small_network()
     model = g.model()
     (actual,) = board.run(cross_compile(model, tmp_path), g.feeds, threads=3)
+    assert not mismatches(model, actual, run_onnxruntime(model, g.feeds))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["float16", "int8"])
+def test_narrow_weights_are_widened_and_packed_while_loading(board, tmp_path, kind):
+    g = network_with_weights_in(kind)
+    model = g.model()
+    (actual,) = board.run(cross_compile(model, tmp_path), g.feeds)
     assert not mismatches(model, actual, run_onnxruntime(model, g.feeds))
 
 

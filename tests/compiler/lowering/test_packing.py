@@ -37,7 +37,7 @@ def weights_as(g, kind, shape, axis):
     return g.DequantizeLinear(codes, g.weights(shape[axis], low=0.001, high=0.01), axis=axis)
 
 
-def network(kind):
+def network_with_weights_in(kind):
     """A 3 x 3 convolution with normalization, a transposed one and a dense layer, all ragged."""
     g = Graph()
     x = g.Conv(g.input(1, 67, 12, 12), weights_as(g, kind, (70, 67, 3, 3), 0), pads=[1] * 4)
@@ -58,7 +58,7 @@ def network(kind):
 )
 def test_narrow_weights_stay_narrow(tmp_path, kind, target):
     require_target(target)
-    source, stored, (loaded,) = check(network(kind), tmp_path, target=target)
+    source, stored, (loaded,) = check(network_with_weights_in(kind), tmp_path, target=target)
     assert stored < 1.06 * source < loaded
 
 
@@ -85,7 +85,7 @@ def test_weights_of_four_bits_stay_small(tmp_path):
 @slow
 def test_targets_share_one_copy(tmp_path):
     targets = ["cpu", "x86-64-v2", "x86-64-v4", "aarch64"]
-    source, stored, _ = check(network("float32"), tmp_path, target=targets)
+    source, stored, _ = check(network_with_weights_in("float32"), tmp_path, target=targets)
     assert stored < 1.03 * source
 
 

@@ -79,9 +79,11 @@ def exp(kernel: KernelBuilder, x: Expr) -> Expr:
 def exp_of_nonpositive(kernel: KernelBuilder, x: Expr) -> Expr:
     """Return e to the power of a float32 that is at most 0, faster than `exp`."""
     # The bits of 2 ** -127 come out as those of 0.
-    bounded = at_least(kernel.let(x), -127 * math.log(2))
-    fraction, power = _split_exp(kernel, kernel.let(bounded))
-    return fraction * power
+    bounded = kernel.let(at_least(kernel.let(x), -127 * math.log(2)))
+    rounded = kernel.let(bounded * (1 / math.log(2)) + _ROUNDER)
+    rest = kernel.let(bounded * (1 / math.log(2)) - kernel.let(rounded - _ROUNDER))
+    coefficients = [c * math.log(2) ** power for power, c in enumerate([1.0, *_EXPM1_OVER_X])]
+    return kernel.let(_polynomial(rest, coefficients)) * _power_of_two(rounded)
 
 
 def sigmoid(kernel: KernelBuilder, x: Expr) -> Expr:

@@ -5,6 +5,7 @@ fp16. ``int8`` quantizes a float model, and ``prequantized`` finds the integer l
 that arrives quantized.
 
 For int8, ``layers`` finds the layers that the integer kernels can compute, and ``families`` finds
-the tensors that must share a zero point. ``calibration`` chooses the scales and rounds the weights,
-and ``rewrite`` changes the graph. ``accuracy`` measures noise, and ``agreement`` compares results.
+the tensors that must share a zero point. ``calibration`` chooses the scales, and ``rounding`` the
+weights. ``rewrite`` changes the graph, in which ``activations`` shortens formulas. ``accuracy``
+measures noise, and ``agreement`` compares results.
 """

@@ -14,11 +14,6 @@ from compiler.errors import CompileError
 from compiler.graph import dims
 from compiler.graph.inference.slices import spans_of
 from compiler.graph.values import Array, attribute, operand, shape_of
-from compiler.kernels.cpu.integer_dot import (
-    INT16_WEIGHT_SUM_LIMIT,
-    int16_weight_sums,
-    max_int16_steps,
-)
 from compiler.options import ImageFile, spread
 from compiler.quantize.families import Grid, families_of, moved_from
 from compiler.quantize.layers import (
@@ -28,6 +23,8 @@ from compiler.quantize.layers import (
     filters_of,
     shortcut_layers,
 )
+from compiler.quantize.rounding import round_weights
+from compiler.targets import Target
 
 MAX_CALIBRATION_INPUTS = 64
 _LARGEST_BYTE = 255
@@ -57,7 +54,6 @@ def calibration_images(job: Job, subject: str) -> list[ImageFile]:
     )
 
 
-_LARGEST_WEIGHT = 127
 # Per-channel scales for as few channels as an image has would limit vectors to that length.
 _MIN_CHANNELS = 5
 
@@ -73,13 +69,12 @@ class _Observed:
 
 
 class Calibration:
-    """Collects the ranges of the layers' inputs, and derives grids and integer weights.
+    """Collects the ranges of the layers' inputs, and derives grids and integer weights."""
 
-    ``for_int16_sums`` narrows the weights, for targets that accumulate products in 16 bits.
-    """
-
-    def __init__(self, graph: ir.Graph, layers: Sequence[ir.Node], for_int16_sums: bool) -> None:
-        self._for_int16_sums = for_int16_sums
+    def __init__(
+        self, graph: ir.Graph, layers: Sequence[ir.Node], targets: Sequence[Target]
+    ) -> None:
+        self._targets = targets
         self._families = families_of(graph, layers)
         self._axes: dict[ir.Value, int | None] = {}
         for family in self._families:
@@ -136,14 +131,7 @@ class Calibration:
             return whole.reshape(groups, 1, channels, 1).astype(np.float32)
 
         scaled = filters * per_channel(grid.scale)
-        scale = np.abs(scaled).max((2, 3), keepdims=True) / _LARGEST_WEIGHT
-        if self._for_int16_sums:
-            together = max_int16_steps(channels)
-            # Rounding may add 0.5 to each weight, and each accumulation step has two weights.
-            min_scale = int16_weight_sums(scaled, together) / (INT16_WEIGHT_SUM_LIMIT - together)
-            scale = np.maximum(scale, min_scale[:, :, None, None])
-        scale = np.where(scale > np.finfo(np.float32).tiny, scale, np.float32(1))
-        steps = np.rint(scaled / scale)
+        steps, scale = round_weights(layer, scaled, self._targets)
         seen = self._seen[operand(layer, 0)]
         mean_steps = per_channel(seen.total / seen.count / grid.scale)
         drift = ((steps * scale - scaled) * mean_steps).sum((2, 3))

@@ -18,7 +18,6 @@ from compiler.graph.dead_nodes import remove_dead_nodes
 from compiler.graph.editing import fresh_name
 from compiler.graph.regions import copy_of
 from compiler.graph.values import Array, dtype_of, name_of, operand, shape_of
-from compiler.kernels.cpu.integer_dot import accumulates_in_int16
 from compiler.lowering.graph import OBSERVED
 from compiler.lowering.schedules import winograd_disabled
 from compiler.options import ImageFile, spread
@@ -70,7 +69,7 @@ def needs_calibration(job: Job, arrived_with: Quantization | None) -> bool:
     if not has_layers:
         raise CompileError(
             "--precision int8 finds nothing to quantize: outside loops and branches, the model has "
-            "no dense convolution or matrix product with constant weights. Leave --precision out."
+            "no convolution or matrix product with constant weights. Leave --precision out."
         )
     return True
 
@@ -170,7 +169,7 @@ def _quantize(
     """Calibrate, and return a quantized copy in which the most sensitive layers stay in fp32."""
     model, graph = job.source.model, job.source.model.graph
     layers = layers_to_calibrate(graph)
-    calibration = Calibration(graph, layers, any(map(accumulates_in_int16, targets)))
+    calibration = Calibration(graph, layers, targets)
     compared = comparable_layers(graph, layers)
     watched = last_results(graph, compared, float_build.values)
     measured = spread(samples, _MAX_MEASURED_INPUTS)

@@ -24,7 +24,7 @@ from compiler.graph.values import (
 )
 from compiler.quantize.families import Grid
 
-# Narrower groups, such as a depthwise convolution's, leave most of a vector empty.
+# Narrower groups leave most of a vector empty, unless the layer is depthwise.
 _MIN_GROUP_CHANNELS = 8
 # With more products than this, a sum of bytes could overflow int32.
 _MAX_PRODUCTS = 2**31 // (255 * 255)
@@ -74,12 +74,18 @@ def _fits(node: ir.Node) -> bool:
     if weights.ndim not in ((3, 4) if node.op_type == "Conv" else (2,)):
         return False
     groups, _, channels, kernel_area = filters_of(node).shape
-    is_narrow = groups > 1 and channels < _MIN_GROUP_CHANNELS
+    is_narrow = groups > 1 and channels < _MIN_GROUP_CHANNELS and not is_depthwise(node)
     return (
         not is_narrow
         and channels * kernel_area <= _MAX_PRODUCTS
         and bool(np.isfinite(weights).all())
     )
+
+
+def is_depthwise(layer: ir.Node) -> bool:
+    """Return whether each of several channels has one filter of its own."""
+    groups, filters, channels, _ = filters_of(layer).shape
+    return bool(groups > 1 and filters == channels == 1)
 
 
 def shortcut_layers(layers: Sequence[ir.Node]) -> list[ir.Node]:

@@ -30,6 +30,7 @@ from compiler.graph.values import (
     rank_of,
     shape_of,
 )
+from compiler.quantize.activations import shorten_activation
 from compiler.quantize.families import Grid, members_of, moved_from
 from compiler.quantize.layers import IntegerWeights, channel_axis
 
@@ -125,6 +126,8 @@ def _elementwise(build: Builder, op_type: str, value: ir.Value, other: Operand) 
 def _quantized(graph: ir.Graph, value: ir.Value, grid: Grid, is_kept: bool) -> ir.Value:
     """Quantize the value just before its first reader, and so before any that dequantizes it."""
     build = Builder(graph, next(node for node in graph if value in node.inputs))
+    if not is_kept:
+        shorten_activation(graph, value, float(grid.scale.min()))
     if grid.zero == 0 and (relu := producer(value, "Relu")) and not is_kept:
         value = operand(relu, 0)  # The lowest byte stands for 0.
     return _to_byte(build, value, grid)

@@ -7,7 +7,10 @@ transpose                         Transposes an elementwise kernel's operands in
 convolution                       Direct convolution and matrix products. Read this one first.
 winograd, winograd_transforms     Winograd convolution.
 paired_product, paired_weights    Large products with fewer multiplications, for AMD's Zen.
-integer_convolution, integer_dot  The int8 convolution; `quantize` rounds floats to its input.
+integer_dot, integer_microkernel  The int8 kernels' instructions, innermost loop and weights.
+integer_convolution               Direct int8 convolution; `quantize` rounds floats to its input.
+integer_winograd                  Exact int8 Winograd convolution.
+integer_depthwise                 Depthwise int8 convolution.
 sliding_window                    Pooling, and depthwise convolution of any type and window.
 separable, separable_plan         Fast depthwise convolution, alone or fused with pointwise ones.
 lines, reduction, cumulative      Reductions, softmax and scans.

@@ -7,13 +7,11 @@ because bytes are small enough for a band and a panel's weights to share L2.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from compiler.graph.dims import Dim, ceil_div, is_static, round_up
-from compiler.kernels.builder import Kernel, KernelBuilder, product_of
+from compiler.graph.dims import ceil_div, is_static, round_up
+from compiler.kernels.builder import Kernel, KernelBuilder, nested, product_of
 from compiler.kernels.cpu.input_packing import (
     BandAxis,
     Patch,
@@ -22,20 +20,22 @@ from compiler.kernels.cpu.input_packing import (
     plan_band,
 )
 from compiler.kernels.cpu.integer_dot import Dot
+from compiler.kernels.cpu.integer_microkernel import (
+    Accumulators,
+    StoredSum,
+    choose_tile,
+    multiply_block,
+)
 from compiler.kernels.epilogue import Epilogue, EpilogueWriter
-from compiler.kernels.expressions import Index, cast, constant, equal, minimum
-from compiler.kernels.memory import Register, Tensor
+from compiler.kernels.expressions import Index, constant, equal, minimum
+from compiler.kernels.memory import Tensor
 from compiler.kernels.views import View
 from compiler.kernels.window import POINTWISE, Window2D, window_area
 from compiler.targets import Target
 
 CACHE_LINE = 64
-# With fewer accumulators than this, each instruction waits for the previous one's result.
-_MIN_ACCUMULATORS = 8
 _MAX_TILE_PIXELS = 16
 _MAX_DYNAMIC_TILE_PIXELS = 8
-_MAX_TILE_VECTORS = 5
-_MAX_UNROLLED_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,11 @@ class IntegerPlan:
     vectors: int
     pixels: int
     band: tuple[BandAxis, BandAxis]
-    # The source's channels, rounded up to the instruction's depth.
+    # The source's channels, rounded up to whole blocks.
     channels: int
     # The distance from one packed pixel to the next, in elements.
     pitch: int
     streams_weights: bool
-    max_unroll: int
     # If not, tiles read the source in place, and a row's last tile overlaps the one before it.
     packs_input: bool
 
@@ -68,9 +67,15 @@ def plan_integer_convolution(
     """Choose the block sizes. Both views are ``(*batch, height, width, channels)``."""
     lanes = target.vector_bytes // 4
     height, width, filters = output.shape[-3:]
-    channels, itemsize = round_up(source.shape[-1], dot.depth), np.dtype(dot.input_type).itemsize
-    free_registers = target.vector_registers - dot.steps - dot.spare_registers
-    pixels, vectors = _choose_tile(dot, free_registers, width, ceil_div(filters, lanes))
+    channels = round_up(source.shape[-1], dot.block_channels)
+    itemsize, expected = np.dtype(dot.input_type).itemsize, expected_width(width)
+    pixels, vectors = choose_tile(
+        target,
+        dot,
+        filters,
+        min(expected, _MAX_TILE_PIXELS if is_static(width) else _MAX_DYNAMIC_TILE_PIXELS),
+        lambda pixels: ceil_div(expected, pixels) if is_static(width) else expected / pixels + 0.5,
+    )
 
     # Pixels a large power of two apart would map to the same cache sets.
     aliases = channels * itemsize * window[1].stride % 512 == 0
@@ -81,7 +86,6 @@ def plan_integer_convolution(
     pixel_budget = min(band_bytes // (pitch * itemsize), target.l2_bytes // 4 // filters)
     if weight_bytes > target.l2_bytes // 4:
         pixel_budget = band_bytes // (pitch * itemsize)
-    spare_steps = ceil_div((free_registers - 1) // vectors - pixels, dot.steps)
     return IntegerPlan(
         dot=dot,
         lanes=lanes,
@@ -91,8 +95,6 @@ def plan_integer_convolution(
         channels=channels,
         pitch=pitch,
         streams_weights=weight_bytes > target.l1_bytes,
-        # LLVM hoists the weight loads of all unrolled steps, and would spill accumulators for them.
-        max_unroll=min(max(spare_steps, 1), _MAX_UNROLLED_STEPS),
         packs_input=aliases or not _can_read_in_place(dot, source, output, window),
     )
 
@@ -103,48 +105,9 @@ def _can_read_in_place(dot: Dot, source: View, output: View, window: Window2D) -
         window == POINTWISE
         and source.shape[:-1] == output.shape[:-1]
         and is_static(source.shape[-2], source.strides[-2])
-        and (dot.input_type, source.strides[-1], source.shape[-1] % dot.depth) == ("uint8", 1, 0)
+        and (dot.input_type, source.strides[-1]) == ("uint8", 1)
+        and source.shape[-1] % dot.block_channels == 0
     )
-
-
-def pack_integer_weights(
-    weights: NDArray[np.int8], zero: int, plan: IntegerPlan
-) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return the packed weights, and the initial value of each filter's accumulator.
-
-    ``(groups, filters, channels, rows, columns)`` is packed as ``(groups, panels, bytes)``. The
-    initial values subtract the effect of the input's zero point.
-    """
-    groups, filters, channels, rows, columns = weights.shape
-    panels, depth = ceil_div(filters, plan.panel), plan.dot.depth
-    padded = np.zeros((groups, panels * plan.panel, plan.channels, rows, columns), np.int8)
-    padded[:, :filters, :channels] = weights
-    starts = padded.sum((2, 3, 4), np.int32) * np.int32(plan.dot.shift - zero)
-    blocked = padded.reshape(-1, plan.panel, plan.channels // depth, depth, rows * columns)
-    packed = blocked.transpose(0, 4, 2, 1, 3).reshape(groups, panels, -1)
-    return packed, starts.reshape(groups, panels, plan.panel)
-
-
-def _choose_tile(dot: Dot, free_registers: int, width: Dim, filter_vectors: int) -> tuple[int, int]:
-    """Return the tile that fits the registers and covers a row in the fewest estimated cycles."""
-    expected = expected_width(width)
-
-    def row_cycles(tile: tuple[int, int]) -> float:
-        pixels, vectors = tile
-        busiest = max(pixels * vectors, pixels + vectors, _MIN_ACCUMULATORS)
-        # Loads still cost a little, especially those of weights, which stream through the cache.
-        step = busiest + 0.1 * pixels + 0.4 * vectors + 0.3
-        tiles = ceil_div(expected, pixels) if is_static(width) else expected / pixels + 0.5
-        return float(step * tiles * ceil_div(filter_vectors, vectors))
-
-    max_pixels = min(expected, _MAX_TILE_PIXELS if is_static(width) else _MAX_DYNAMIC_TILE_PIXELS)
-    tiles = [
-        (pixels, vectors)
-        for vectors in range(1, min(filter_vectors, _MAX_TILE_VECTORS) + 1)
-        for pixels in range(1, max_pixels + 1)
-        if (pixels + dot.steps) * vectors <= free_registers
-    ]
-    return min(tiles, key=row_cycles)
 
 
 def integer_convolution(
@@ -158,7 +121,7 @@ def integer_convolution(
     """Build the kernel.
 
     Source and output are ``(*batch, height, width, channels)``. ``zero`` holds the input's zero
-    point, which is the padding value, and ``packed`` comes from `pack_integer_weights`.
+    point, which is the padding value, and ``packed`` is the panels' weights and initial sums.
     """
     kernel = KernelBuilder("integer_convolution", target)
     _IntegerConvolution(kernel, plan, source, zero, packed, epilogue).write()
@@ -183,13 +146,14 @@ class _IntegerConvolution:
         self.writer = EpilogueWriter(kernel, epilogue)
         self.rows, self.columns = plan.band
         self.panel_bytes = packed[0].shape[-1]
-        self.step_bytes = plan.panel * plan.dot.depth
+        self.block_bytes = plan.panel * plan.dot.depth * plan.dot.block_rows
         self.band_tiles = self.columns.outputs // plan.pixels
         width = epilogue.output.shape[-2]
         self.has_whole_tiles = not plan.packs_input or (
             is_static(width) and width % plan.pixels == 0
         )
-        self.work = epilogue.output.size * (self.panel_bytes // self.step_bytes + 8) // plan.lanes
+        steps = self.panel_bytes // (plan.panel * plan.dot.depth)
+        self.work = epilogue.output.size * (steps + 8) // plan.lanes
 
     def write(self) -> None:
         kernel, plan = self.kernel, self.plan
@@ -197,7 +161,7 @@ class _IntegerConvolution:
         bands = [*batch, ceil_div(height, self.rows.outputs), ceil_div(width, self.columns.outputs)]
         counts = [*bands, ceil_div(filters, plan.panel)]
         with kernel.share(product_of(counts), self.work) as (first_task, tasks):
-            self.sums = kernel.scratch("int32", plan.pixels * plan.panel)
+            self.sums = kernel.scratch("int32", 2 * plan.pixels * plan.panel)
             band_size = self.rows.extent * self.columns.extent * plan.pitch
             self.band = kernel.scratch(self.dot.input_type, band_size if plan.packs_input else 1)
             with kernel.loop(tasks, first_task) as task:
@@ -259,65 +223,56 @@ class _IntegerConvolution:
         pack_pixels(kernel, self.source, plan.band, patch, copy_pixel)
 
     def _accumulate(self, panel: list[Index], tile_inputs: Tensor, tile: Index) -> None:
-        kernel, plan, rows, columns = self.kernel, self.plan, self.rows, self.columns
-        starts = [
-            kernel.let(self.starts.load([*panel, vector * plan.lanes], plan.lanes))
-            for vector in range(plan.vectors)
-        ]
-        accumulators = [[kernel.register(start) for start in starts] for _ in range(plan.pixels)]
-        first_weight = kernel.let(self.weights.offset_of([*panel, 0]))
-
-        runs, steps = columns.window.kernel_size, plan.channels // self.dot.depth
+        """Leave a tile's sums at the start of ``self.sums``."""
+        kernel, plan, dot, columns = self.kernel, self.plan, self.dot, self.columns
+        runs, blocks = columns.window.kernel_size, plan.channels // dot.block_channels
         if columns.kernel_step == 1 and plan.pitch == plan.channels:
-            runs, steps = 1, runs * steps  # A row of the window is contiguous.
-        unrolled = (count * self.dot.steps for count in range(1, plan.max_unroll + 1))
-        unroll = max(count for count in unrolled if steps % count == 0)
-        with (
-            kernel.loop(rows.window.kernel_size) as ky,
-            kernel.loop(runs) as run,
-            kernel.loop(steps // unroll) as iteration,
-        ):
-            first_input = tile_inputs.offset_of([0, ky, run]) + iteration * (
-                unroll * self.dot.depth
-            )
-            first_input = kernel.let(first_input)
-            step = kernel.let((ky * runs + run) * steps + iteration * unroll)
+            runs, blocks = 1, runs * blocks  # A row of the window is contiguous.
+        counts = [self.rows.window.kernel_size, runs, blocks]
+        parts = range(0, plan.panel, plan.lanes)
+        starts = [kernel.let(self.starts.load([*panel, at], plan.lanes)) for at in parts]
+        # A chain's int16 sums take all the registers, so its accumulators stay in memory.
+        in_memory = dot.is_chained and dot.steps > 1
+        registers = [[kernel.register(start) for start in starts] for _ in range(plan.pixels)]
+        if in_memory:
+            # They move between the halves of `self.sums` with each block, and end in the first.
+            # At a fixed address, LLVM would move them to registers, and spill the int16 sums.
+            size, first_half = plan.pixels * plan.panel, product_of(counts) % 2
+            halves = [kernel.register(half * size) for half in (first_half, 1 - first_half)]
+            _copy(registers, self._stored_sums(0, first_half * size))
+        first_weight = kernel.let(self.weights.offset_of([*panel, 0]))
+        with nested(kernel, counts) as (ky, run, block):
+            first = kernel.let(tile_inputs.offset_of([0, ky, run]) + block * dot.block_channels)
+            inputs = Tensor(tile_inputs.memory, first, (), (tile_inputs.strides[0], 1))
+            number = kernel.let((ky * runs + run) * blocks + block)
             if plan.streams_weights:
-                self._prefetch(first_weight, tile, step, unroll)
-            for later in range(0, unroll, self.dot.steps):
-                weights = first_weight + (step + later) * self.step_bytes
-                self._multiply(
-                    accumulators,
-                    replace(tile_inputs, offset=first_input + later * self.dot.depth),
-                    weights,
-                )
-        for pixel, registers in enumerate(accumulators):
-            for vector, acc in enumerate(registers):
-                self.sums.store(pixel * plan.panel + vector * plan.lanes, acc.get())
+                self._prefetch(first_weight, tile, number)
+            sums: Accumulators = registers
+            if in_memory:
+                read, written = (kernel.let(half.get()) for half in halves)
+                sums = self._stored_sums(read, written)
+                halves[0].set(written)
+                halves[1].set(read)
+            start = kernel.let(first_weight + number * self.block_bytes)
+            multiply_block(kernel, dot, sums, inputs, self.weights.memory, start)
+        if not in_memory:
+            _copy(registers, self._stored_sums(0, 0))
 
-    def _multiply(
-        self, accumulators: list[list[Register]], tile_inputs: Tensor, weights: Index
-    ) -> None:
-        kernel, plan, dot = self.kernel, self.plan, self.dot
-        width = plan.lanes * dot.depth
-        loaded = [
-            kernel.let(cast(self.weights.memory.load(weights + at, width), dot.weight_type))
-            for at in range(0, self.step_bytes * dot.steps, width)
+    def _stored_sums(self, read: Index, written: Index) -> Accumulators:
+        plan, size = self.plan, self.plan.pixels * self.plan.panel
+        return [
+            [
+                StoredSum(self.sums, plan.lanes, read + at, written + at)
+                for at in range(first, first + plan.panel, plan.lanes)
+            ]
+            for first in range(0, size, plan.panel)
         ]
-        for pixel, registers in enumerate(accumulators):
-            starts = (
-                tile_inputs.offset_of([pixel, 0, 0]) + n * dot.depth for n in range(dot.steps)
-            )
-            inputs = (tile_inputs.memory.load(start, dot.depth) for start in starts)
-            values = [kernel.let(dot.repeat(each, plan.lanes)) for each in inputs]
-            for vector, acc in enumerate(registers):
-                acc.set(dot.add_products(acc.get(), values, loaded[vector :: plan.vectors]))
 
-    def _prefetch(self, first_weight: Index, tile: Index, step: Index, unroll: int) -> None:
+    def _prefetch(self, first_weight: Index, tile: Index, block: Index) -> None:
         """Prefetch the next panel's weights, spread evenly over the tiles of this band."""
-        per_step = ceil_div(self.step_bytes, self.rows.outputs * self.band_tiles)
-        done = (tile * (self.panel_bytes // self.step_bytes) + step) * per_step
-        for ahead in range(0, per_step * unroll, CACHE_LINE):
+        share = ceil_div(self.block_bytes, self.rows.outputs * self.band_tiles)
+        done = (tile * (self.panel_bytes // self.block_bytes) + block) * share
+        for ahead in range(0, share, CACHE_LINE):
             self.weights.memory.prefetch(first_weight + self.panel_bytes + done + ahead)
 
     def _write_tile(self, patch: Patch, panel: Index, row: Index, column: Index) -> None:
@@ -334,3 +289,9 @@ class _IntegerConvolution:
             )
 
         kernel.for_vectors(count, filters, plan.panel, write)
+
+
+def _copy(source: Accumulators, destination: Accumulators) -> None:
+    for source_row, row in zip(source, destination, strict=True):
+        for value, acc in zip(source_row, row, strict=True):
+            acc.set(value.get())

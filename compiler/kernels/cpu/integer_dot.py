@@ -1,34 +1,33 @@
-"""The instructions that multiply bytes and accumulate them in int32, for each instruction set.
+"""The instructions that multiply small integers and accumulate them in int32, by instruction set.
 
-x86 without VNNI adds pairs of products in int16, which can saturate. That instruction is used only
-for weights too small to saturate it.
+x86 without VNNI multiplies bytes into int16 sums, which can saturate. That instruction is used only
+where `chain_factors` proves from the weights that they cannot.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from tvm import tirx
 
-from compiler.graph.dims import round_up
-from compiler.kernels.expressions import (
-    Expr,
-    cast,
-    constant,
-    dtype_of,
-    lanes_of,
-    like,
-    splat,
-    vector_type,
-)
+from compiler.graph.dims import ceil_div, round_up
+from compiler.kernels.builder import KernelBuilder
+from compiler.kernels.expressions import Expr, cast, dtype_of, lanes_of, like, vector_type
 from compiler.targets import Target
 
 # If weights of one sign add up to at most this, the sum of their products with bytes fits int16.
 INT16_WEIGHT_SUM_LIMIT = 128
+# Longer chains are hardly faster, and need much coarser weights.
+_MAX_CHAIN_STEPS = 8
+_PROBED_FILTERS = 4
+
+Multiply = Callable[[KernelBuilder, Expr, Expr, Expr], Expr]
 
 
 @dataclass(frozen=True)
@@ -36,15 +35,35 @@ class Dot:
     """A dot-product instruction. Each accumulator lane gains ``depth`` products in one step."""
 
     depth: int
-    # The element types that the instruction takes.
+    # The element type of the inputs. Weights are int16 if those are, and otherwise int8.
     input_type: str
-    weight_type: str
-    # Takes the accumulator and each step's inputs and weights, and returns the new accumulator.
-    add_products: Callable[[Expr, Sequence[Expr], Sequence[Expr]], Expr]
+    # Takes the accumulator, the inputs and the weights, and returns the new accumulator.
+    multiply_add: Multiply
+    # The cost of a step, in simple vector instructions.
+    cost: float
     # The temporary registers that it needs.
     spare_registers: int = 0
-    # How many steps of ``depth`` inputs it takes at once.
+    # The steps of a *block*, which is the unit of the innermost loop.
     steps: int = 1
+    # Whether one load gives a pixel's inputs for a whole block, because a step can pick its lane.
+    picks_lanes: bool = False
+    # Whether a block is a *chain*, which is summed in int16 and only then widened.
+    is_chained: bool = False
+    # Whether a chain's weights have a common factor, by which widening multiplies their sum.
+    has_factors: bool = False
+
+    @property
+    def weight_type(self) -> str:
+        return "int16" if self.input_type == "int16" else "int8"
+
+    @property
+    def block_channels(self) -> int:
+        return self.depth * self.steps
+
+    @property
+    def block_rows(self) -> int:
+        """The rows of packed weights in a block: one for each step, and then one of factors."""
+        return self.steps + self.has_factors
 
     @property
     def shift(self) -> int:
@@ -55,29 +74,53 @@ class Dot:
         """Convert uint8 values to ``input_type``."""
         return cast(values ^ like(self.shift, values) if self.shift else values, self.input_type)
 
-    def repeat(self, inputs: Expr, lanes: int) -> Expr:
-        """Broadcast ``depth`` inputs to every lane of an accumulator."""
-        if self.depth == 1:
-            return splat(inputs, lanes)
-        words = splat(tirx.reinterpret("int32", inputs), lanes)
-        return tirx.reinterpret(vector_type(self.input_type, lanes * self.depth), words)
+    def for_channels(self, channels: int) -> Dot:
+        """Return the instruction with the block length that suits this many channels."""
+        if not self.picks_lanes:
+            return self
+        longest = 16 // (self.depth * np.dtype(self.input_type).itemsize)
+        lengths = [steps for steps in (8, 4, 2, 1) if steps <= longest]
+        needed = ceil_div(channels, self.depth)
+        return replace(self, steps=min(lengths, key=lambda n: ceil_div(needed, n) * (n + 0.5)))
 
 
-def choose_dot(target: Target, weights: NDArray[np.int8]) -> Dot:
-    """Return the fastest instruction that is exact for these weights.
+def choose_dot(target: Target, weights: NDArray[np.int8]) -> tuple[Dot, NDArray[np.uint8] | None]:
+    """Return the fastest instruction that is exact for these weights, and any `chain_factors`.
 
     The weights are ``(groups, filters, channels, ...)``.
     """
+    channels = weights.shape[2]
+    for steps in chain_lengths(channels) if accumulates_in_int16(target) else ():
+        # Most lengths that fail do so on the first few filters.
+        if chain_factors(weights[:, :_PROBED_FILTERS], steps) is not None:
+            factors = chain_factors(weights, steps)
+            if factors is not None:
+                is_needed = bool(factors.max() > 1)
+                return chained_dot(steps, is_needed), factors if is_needed else None
+    return byte_dot(target).for_channels(channels), None
+
+
+def byte_dot(target: Target) -> Dot:
+    """Return the fastest instruction that is exact for any uint8 inputs and int8 weights."""
     if target.byte_dot == "avx512vnni":
-        return Dot(4, "uint8", "int8", _instruction("llvm.x86.avx512.vpdpbusd.512"))
+        return Dot(4, "uint8", partial(_fused, "llvm.x86.avx512.vpdpbusd.512"), 1.5)
     if target.byte_dot == "dotprod":
-        return Dot(4, "int8", "int8", _instruction("llvm.aarch64.neon.sdot"))
-    if not accumulates_in_int16(target):
-        return Dot(1, "int16", "int16", _add_widened)
-    for steps in range(max_int16_steps(weights.shape[2]), 0, -1):
-        if int16_weight_sums(weights.astype(np.int16), steps).max() <= INT16_WEIGHT_SUM_LIMIT:
-            return Dot(4, "uint8", "int8", _add_via_int16, steps + 1, steps)
-    return Dot(2, "int16", "int16", _add_pairs, spare_registers=1)
+        return Dot(4, "int8", partial(_fused, "llvm.aarch64.neon.sdot"), 1, picks_lanes=True)
+    return int16_dot(target)
+
+
+def int16_dot(target: Target) -> Dot:
+    """Return the instruction for int16 inputs and weights. Its sums wrap on overflow."""
+    if target.byte_dot == "avx512vnni":
+        return Dot(2, "int16", partial(_fused, "llvm.x86.avx512.vpdpwssd.512"), 1.5)
+    if target.architecture == "x86_64":
+        return Dot(2, "int16", _add_pairs, 2, spare_registers=1)
+    return Dot(1, "int16", _add_widened, 1.5, picks_lanes=True)
+
+
+def chained_dot(steps: int, has_factors: bool) -> Dot:
+    """Return x86's instruction for chains. Its ``multiply_add`` widens one, by its factors."""
+    return Dot(4, "uint8", _add_pairs, 2 + 1 / steps, 1, steps, False, True, has_factors)
 
 
 def accumulates_in_int16(target: Target) -> bool:
@@ -85,43 +128,82 @@ def accumulates_in_int16(target: Target) -> bool:
     return target.architecture == "x86_64" and target.byte_dot is None
 
 
-def max_int16_steps(channels: int) -> int:
-    """Return how many steps of four channels may share one int16 sum."""
-    return 2 if round_up(channels, 4) % 8 == 0 else 1
+def chain_lengths(channels: int) -> list[int]:
+    """Return the numbers of steps, of four channels each, that a chain may have, fastest first."""
+    needed = ceil_div(channels, 4)
+    lengths = range(1, min(needed, _MAX_CHAIN_STEPS) + 1)
+    return sorted(lengths, key=lambda steps: ceil_div(needed, steps) * (steps + 1.5))
 
 
-def int16_weight_sums(weights: NDArray[Any], steps: int) -> NDArray[Any]:
-    """Return each filter's largest sum of same-signed weights that share an int16 sum."""
+def as_chains(weights: NDArray[Any], steps: int) -> NDArray[Any]:
+    """Return weights as ``(2 * steps, groups, filters, blocks, 2, kernel_area)``.
+
+    Those along the first axis share an int16 sum. A step's four channels feed two such sums.
+    """
     groups, filters, channels = weights.shape[:3]
     flat = weights.reshape(groups, filters, channels, -1)
-    padded = np.pad(flat, ((0, 0), (0, 0), (0, round_up(channels, 4) - channels), (0, 0)))
-    # A step's four channels make two sums, of two products each.
-    shared = padded.reshape(groups, filters, -1, steps, 2, 2, flat.shape[-1])
-    sums = (np.maximum(sign * shared, 0).sum((3, 5)).max((2, 3, 4)) for sign in (1, -1))
-    return np.asarray(np.maximum(*sums))
+    if spare := round_up(channels, 4 * steps) - channels:
+        flat = np.pad(flat, ((0, 0), (0, 0), (0, spare), (0, 0)))
+    split = flat.reshape(groups, filters, -1, steps, 2, 2, flat.shape[-1])
+    chains = np.ascontiguousarray(split.transpose(3, 5, 0, 1, 2, 4, 6))
+    return chains.reshape(2 * steps, *chains.shape[2:])
 
 
-def _instruction(name: str) -> Callable[[Expr, Sequence[Expr], Sequence[Expr]], Expr]:
-    return lambda acc, inputs, weights: tirx.call_llvm_pure_intrin(
-        dtype_of(acc), name, acc, *inputs, *weights
-    )
+def from_chains(chains: NDArray[Any], channels: int) -> NDArray[Any]:
+    """Undo `as_chains`, and return ``(groups, filters, channels, kernel_area)``."""
+    split = chains.reshape(-1, 2, *chains.shape[1:]).transpose(2, 3, 4, 0, 5, 1, 6)
+    return split.reshape(*split.shape[:2], -1, split.shape[-1])[:, :, :channels]
 
 
-def _add_via_int16(acc: Expr, inputs: Sequence[Expr], weights: Sequence[Expr]) -> Expr:
-    lanes = lanes_of(acc)
-    name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes]
-    first, *others = (
-        tirx.call_llvm_pure_intrin(vector_type("int16", 2 * lanes), f"llvm.x86.{name}", *factors)
-        for factors in zip(inputs, weights, strict=True)
-    )
-    return _add_pairs(acc, [sum(others, first)], [constant(1, "int16", 2 * lanes)])
+def chain_sums(chains: NDArray[Any]) -> NDArray[Any]:
+    """Return each chain's sum of positive weights, or that of its negative ones if it is larger."""
+    wide = np.result_type(chains, np.int16)
+    positive = np.maximum(chains, 0).sum(0, wide)
+    return np.asarray(np.maximum(positive, positive - chains.sum(0, wide)))
 
 
-def _add_pairs(acc: Expr, inputs: Sequence[Expr], weights: Sequence[Expr]) -> Expr:
+def chain_factors(weights: NDArray[np.int8], steps: int) -> NDArray[np.uint8] | None:
+    """Return a common factor of each chain's weights, without which their sum fits int16.
+
+    The result is ``(groups, filters, blocks, 2, kernel_area)``, or None if a chain has no such
+    factor.
+    """
+    chains = as_chains(weights, steps)
+    sums = chain_sums(chains)
+    # As int8, the factor 128 is negative.
+    divisors = np.abs(np.gcd.reduce(chains).astype(np.int16))
+    factors = np.where(sums > INT16_WEIGHT_SUM_LIMIT, divisors, np.int16(1))
+    fits = (sums <= factors.astype(np.int32) * INT16_WEIGHT_SUM_LIMIT).all()
+    return factors.astype(np.uint8) if fits else None
+
+
+def add_to_chain(total: Expr | None, inputs: Expr, weights: Expr) -> Expr:
+    """Add each two neighbouring products of uint8 and int8 to x86's int16 sums, or start those."""
+    lanes = lanes_of(inputs) // 2
+    name = {8: "ssse3.pmadd.ub.sw.128", 16: "avx2.pmadd.ub.sw", 32: "avx512.pmaddubs.w.512"}[lanes]
+    sums = vector_type("int16", lanes)
+    products = tirx.call_llvm_pure_intrin(sums, f"llvm.x86.{name}", inputs, weights)
+    return products if total is None else _in_order(total + products)
+
+
+def _in_order(total: Expr) -> Expr:
+    """Keep LLVM from regrouping a chain of additions into a tree, which spills registers."""
+    floats = vector_type("float32", total.ty.dtype.bits * lanes_of(total) // 32)
+    bits = tirx.reinterpret(floats, total)
+    fenced = tirx.call_llvm_pure_intrin(floats, "llvm.arithmetic.fence", bits)
+    return tirx.reinterpret(dtype_of(total), fenced)
+
+
+def _fused(name: str, kernel: KernelBuilder, acc: Expr, inputs: Expr, weights: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(dtype_of(acc), name, acc, inputs, weights)
+
+
+def _add_pairs(kernel: KernelBuilder, acc: Expr, inputs: Expr, weights: Expr) -> Expr:
     name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes_of(acc)]
-    factors = (*inputs, *weights)
-    return acc + tirx.call_llvm_pure_intrin(dtype_of(acc), f"llvm.x86.{name}", *factors)
+    products = tirx.call_llvm_pure_intrin(dtype_of(acc), f"llvm.x86.{name}", inputs, weights)
+    return _in_order(kernel.wrapping(operator.add)(acc, products))
 
 
-def _add_widened(acc: Expr, inputs: Sequence[Expr], weights: Sequence[Expr]) -> Expr:
-    return acc + cast(inputs[0], "int32") * cast(weights[0], "int32")
+def _add_widened(kernel: KernelBuilder, acc: Expr, inputs: Expr, weights: Expr) -> Expr:
+    products = tirx.call_llvm_pure_intrin(dtype_of(acc), "llvm.aarch64.neon.smull", weights, inputs)
+    return kernel.wrapping(operator.add)(acc, products)

@@ -48,6 +48,34 @@ def integer_layers(seed, count, is_dynamic=False):
     return g
 
 
+def layers_for_special_kernels(seed, count, is_dynamic=False):
+    """By turns, a layer for the integer Winograd kernel and one for the depthwise kernel."""
+    g = Graph(seed=seed)
+
+    def pick(*choices):
+        return choices[g.rng.integers(len(choices))]
+
+    for number in range(count):
+        if number % 2 == 0:
+            channels, groups, window, settings = pick(33, 48, 75), 1, (3, 3), {}
+            filters = pick(30, 64, 77)
+        else:
+            channels, groups = 1, pick(2, 7, 16, 24, 45, 96)
+            filters, window = groups, pick((3, 3), (3, 3), (5, 5), (2, 7), (1, 1), (6, 1), (3,))
+            settings = {name: [pick(1, 1, 2) for _ in window] for name in ("strides", "dilations")}
+        data_type = pick(np.uint8, np.int8)
+        shape = (pick(1, 2), channels * groups, *g.rng.integers(21, 38, len(window)).tolist())
+        declared = [f"n{number}", shape[1], f"h{number}", f"w{number}"][: len(shape)]
+        x = g.feed(random_bytes(g, shape, data_type), declared=declared if is_dynamic else None)
+        if pick(True, False):
+            x = g.MaxPool(x, kernel_shape=[1] * len(window))
+        weights = random_bytes(g, (filters, channels, *window), np.int8)
+        settings["pads"] = [pick(0, size // 2, size - 1) for size in window * 2]
+        zero = random_bytes(g, (), data_type)
+        g.output(g.ConvInteger(x, weights, zero, group=groups, **settings))
+    return g
+
+
 def exact_answers(g):
     """ONNX Runtime's own integer kernels saturate on some processors, so ONNX's reference."""
     model = g.model()

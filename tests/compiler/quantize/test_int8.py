@@ -80,17 +80,17 @@ def test_dynamic_shapes_work_at_sizes_that_were_not_calibrated(tmp_path, model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "steps"), [("x86-64-v2", 2), ("aarch64", 1)])
+@pytest.mark.parametrize(("target", "steps"), [("x86-64-v2", 4), ("aarch64", 1)])
 def test_weights_are_narrowed_only_for_targets_that_gain(tmp_path, monkeypatch, target, steps):
     taken = []
 
     def recorded(machine, weights):
-        taken.append(choose_dot(TARGETS["x86-64-v2"], weights).steps)
+        taken.append(choose_dot(TARGETS["x86-64-v2"], weights)[0].steps)
         return choose_dot(machine, weights)
 
     monkeypatch.setattr(integer_products, "choose_dot", recorded)
     g = Graph()
-    g.output(g.Conv(g.input(1, 16, 6, 6), g.weights(24, 16, 3, 3)))
+    g.output(g.Conv(g.input(1, 16, 6, 6), g.weights(24, 16, 3, 3), strides=[2, 2]))
     compile_int8(g, tmp_path, target=target, verify=False)
     assert set(taken) == {steps}
 
@@ -100,7 +100,7 @@ def test_layers_that_float_kernels_would_join_are_calibrated_too(tmp_path, comma
     wide = g.Relu(g.Conv(g.input(1, 16, 56, 56), g.weights(96, 16, 1, 1)))
     slid = g.Relu(g.Conv(wide, g.weights(96, 1, 3, 3), group=96, pads=[1] * 4))
     package = compile_int8(g.output(g.Conv(slid, g.weights(16, 96, 1, 1))), tmp_path, verify=False)
-    assert report(command, package)["integer_layers"] == 2
+    assert report(command, package)["integer_layers"] == 3
     assert noise(package, g, g.feeds) < 0.05
 
 
@@ -151,8 +151,8 @@ def test_check_holds_another_variant_to_the_rounding_error(tmp_path, command, mo
 
 def test_a_sum_that_is_slightly_wrong_is_caught(tmp_path, monkeypatch):
     def wrong_dot(target, weights):
-        dot = choose_dot(target, weights)
-        return replace(dot, add_products=lambda *parts: dot.add_products(*parts) + 3)
+        dot, factors = choose_dot(target, weights)
+        return replace(dot, multiply_add=lambda *parts: dot.multiply_add(*parts) + 3), factors
 
     monkeypatch.setattr(integer_products, "choose_dot", wrong_dot)
     with pytest.raises(VerificationError, match="'Conv_0' has a relative error"):

@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 from compiler import compile_model, targets
-from compiler.kernels.cpu.integer_dot import choose_dot
+from compiler.kernels.cpu.integer_dot import chain_lengths, choose_dot, from_chains
+from compiler.lowering.context import Lowering
 from sdk import load_model
 from sdk.package.reading import Package
 from tests.compiler.operators.running import require_target
 from tests.compiler.quantize.layers import (
     exact_answers,
     integer_layers,
+    layers_for_special_kernels,
     quantized_network,
     random_bytes,
 )
@@ -27,12 +29,26 @@ def compile_and_count(g, folder, **options):
         return model.run(g.feeds), quantization.integer_layers if quantization else 0
 
 
-def runs():
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the integer layers' kernels, in the order of their launches."""
+    names, launch = [], Lowering.launch
+
+    def recorded(lowering, kernel):
+        if kernel.name.startswith("integer_"):
+            names.append(kernel.name.removeprefix("integer_"))
+        launch(lowering, kernel)
+
+    monkeypatch.setattr(Lowering, "launch", recorded)
+    return names
+
+
+def runs(few=4, many=32):
     for seed, target in enumerate(TARGETS):
-        yield pytest.param(target, seed, 4, seed % 2 == 0)
+        yield pytest.param(target, seed, few, seed % 2 == 0)
         for is_dynamic in (False, True):
             yield pytest.param(
-                target, 10 + seed + 10 * is_dynamic, 32, is_dynamic, marks=pytest.mark.full
+                target, 10 + seed + 10 * is_dynamic, many, is_dynamic, marks=pytest.mark.full
             )
 
 
@@ -45,25 +61,72 @@ def test_sums_of_bytes_are_exact(tmp_path, target, seed, count, is_dynamic):
     assert not mismatches(g.model(), actual, exact_answers(g))
 
 
+@pytest.mark.parametrize(("target", "seed", "count", "is_dynamic"), list(runs(2, 16)))
+def test_winograd_and_depthwise_sums_are_exact(tmp_path, launched, target, seed, count, is_dynamic):
+    require_target(target)
+    g = layers_for_special_kernels(seed, count, is_dynamic)
+    actual, _ = compile_and_count(g, tmp_path, target=target, verify=False)
+    assert launched.count("depthwise") == count // 2
+    assert launched.count("winograd") == count // 2 or target.endswith("vnni")
+    assert not mismatches(g.model(), actual, exact_answers(g))
+
+
+def test_winograd_is_used_up_to_the_largest_sum_that_it_can_hold(tmp_path, launched):
+    require_target("x86-64-v2")
+    g = Graph()
+    # 114 channels reach 99.8% of the limit.
+    for channels in (114, 115):
+        x = np.full((1, channels, 12, 12), 255, np.uint8)
+        x[..., 6:, :] = random_bytes(g, (1, channels, 6, 12), np.uint8)
+        weights = random_bytes(g, (16, channels, 3, 3), np.int8)
+        weights[:2] = np.int8([-128, 127]).reshape(2, 1, 1, 1)
+        weights[:2, 0, 0, 0] = 1  # Otherwise their common factor would move into the scale.
+        g.output(g.ConvInteger(g.feed(x), weights, pads=[1] * 4))
+    actual, _ = compile_and_count(g, tmp_path, target="x86-64-v2", verify=False)
+    assert launched == ["winograd", "convolution"]
+    assert not mismatches(g.model(), actual, exact_answers(g))
+
+
+def chains_at_the_limit(g, channels, largest_factor):
+    """1x1 weights in whose chains those of each sign add up to 128 times the chain's factor."""
+    steps = chain_lengths(channels)[0]
+    shape = (1, 20, channels // (4 * steps), 2, 1)
+    signs = [g.rng.multinomial(128, [1 / steps] * steps, shape) * sign for sign in (1, -1)]
+    chains = np.moveaxis(g.rng.permuted(np.concatenate(signs, -1), axis=-1), -1, 0)
+    factors = np.minimum(g.rng.integers(1, largest_factor + 1, shape), 127 // abs(chains).max(0))
+    return np.int8(from_chains(chains * factors, channels))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS[:3])
 def test_weights_that_are_taken_for_16_bit_sums_never_saturate_them(tmp_path, target):
     require_target(target)
     g, machine = Graph(), targets.TARGETS[target]
-    for channels, side in ((3, 3), (8, 1), (12, 1), (16, 2)):
-        shape = (400, 1, 1, channels, side, side)
-        sizes = g.rng.choice([-128, -65, -64, -33, -32, 32, 33, 64, 65, 127], shape)
-        by_dot = {}
-        for one in np.int8(sizes * (g.rng.random(shape) < 5 / max(channels * side, 8))):
-            dot = choose_dot(machine, one)
-            by_dot.setdefault((dot.depth, dot.steps), []).append(one[0, 0])
-        assert len(by_dot) == (3 if channels % 8 == 0 else 2)
-        for filters in by_dot.values():
-            x = g.feed(random_bytes(g, (1, channels, 9, 11), np.uint8))
-            g.output(g.ConvInteger(x, np.stack(filters[:60])))
+    for channels, largest_factor in ((8, 1), (16, 2), (40, 3), (64, 1), (64, 5)):
+        weights = chains_at_the_limit(g, channels, largest_factor)
+        dot, _ = choose_dot(machine, weights)
+        assert (dot.steps, dot.has_factors) == (chain_lengths(channels)[0], largest_factor > 1)
+        beyond = weights.copy()
+        beyond[0, -1, -1] += 1 if beyond[0, -1, -1] > 0 else -1
+        assert choose_dot(machine, beyond)[0].steps < dot.steps
+        for each in (weights[0], beyond[0]):
+            # For each filter, one pixel gives its largest sum and another its smallest.
+            x = np.uint8(255) * np.concatenate([each > 0, each < 0], 2).transpose(1, 0, 2)
+            g.output(g.ConvInteger(g.feed(x[None].copy()), each[..., None]))
     actual, layers = compile_and_count(g, tmp_path, target=target, verify=False)
     assert layers == len(g.outputs)
     assert not mismatches(g.model(), actual, exact_answers(g))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS[2:])
+def test_every_kernel_compiles_for_avx512(tmp_path, launched, target):
+    g = layers_for_special_kernels(seed=1, count=2)
+    x = g.input(1, 64, 56, 56, dtype=np.uint8, low=0, high=256)
+    g.output(g.ConvInteger(x, random_bytes(g, (64, 64, 3, 3), np.int8)))
+    g.output(g.ConvInteger(x, chains_at_the_limit(g, 64, 3)[0, ..., None]))
+    compile_model(g.model(), tmp_path / "m.sight", target, "raw", verify=False, progress=None)
+    assert set(launched) == {"convolution", "winograd", "depthwise"}
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])

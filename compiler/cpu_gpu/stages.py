@@ -102,7 +102,7 @@ def _try_winograd(
 def _retry(job: Job, plan: Plan, model: PreparedModel) -> tuple[Builds, Verdicts]:
     job.progress.say(
         "This model amplifies rounding errors, so it is compiled again with direct convolution, "
-        "which is slower than Winograd convolution but more accurate."
+        "which is slower than Winograd's algorithms but more accurate."
     )
     disable_winograd(model.graph)
     return _build_and_verify(job, plan, model, _lower(job, model.graph, plan.targets_to_build))

@@ -19,6 +19,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -42,6 +43,7 @@ from compiler.kernels.expressions import (
     constant,
     equal,
     lanes_of,
+    maximum,
     minimum,
     reinterpret,
     select,
@@ -58,7 +60,7 @@ STEP = 8
 # A panel has two vectors. Even pairs use the identity in the first, and odd pairs in the second.
 VECTORS = 2
 # Fewer rows than this would not pay for reading the weights.
-MIN_ROWS = 40
+_MIN_ROWS = 40
 _FLOAT = "float32"
 # Two rows of weights and two inputs are in registers beside the accumulators.
 _OPERAND_REGISTERS = 2 * VECTORS + 2
@@ -72,31 +74,39 @@ _MEAN_SQUARES = 1e-30, 1e30
 _MAX_DEPTH = 1 << 15
 # The measured gain over direct convolution, and in multiply-adds what packing costs for each input
 # and what starting and scaling cost for each output.
-_SPEEDUP, _PACKING_COST, _TILE_COST = 1.18, 10, 10
+_SPEEDUP, _PACKING_COST, _TILE_COST = 1.16, 10, 10
 _EXPONENT_BIAS, _MANTISSA_BITS = 127, 23
 
 
 @dataclass(frozen=True)
 class PairedPlan:
-    """The block sizes: the rows of a tile, the most rows of a band, and the channels of a chunk."""
+    """The block sizes of one product."""
 
     lanes: int
+    # The rows of a tile, and those of the last tile. A dynamic last tile is padded instead.
     rows: int
+    last_rows: int
+    # The most rows in a band, and the channels in a chunk.
     band: int
     chunk: int
+    # In a batch all rows round alike, so that an image's place does not change its result.
+    is_batched: bool
 
     @property
     def panel(self) -> int:
         return self.lanes * VECTORS
 
-    @property
-    def first_full_row(self) -> int:
-        """A tile's rows from here on pair all their products, which evens out the units' work."""
-        return self.rows - self.rows // 3
+    def first_full_row(self, rows: int) -> int:
+        """Return the row of a tile from which on all products are paired, instead of half.
+
+        A third of the rows evens out the units' work, but a tiny tile waits on its accumulators.
+        """
+        if self.is_batched:
+            return rows
+        return rows - rows // 3 if rows > 2 else 0
 
 
-@dataclass(frozen=True)
-class PairedWeights:
+class PairedWeights(NamedTuple):
     """Balanced weights, as ``(panels, k, panel)``, with what restores and completes their sums."""
 
     panels: View
@@ -108,13 +118,13 @@ class PairedWeights:
     has_adders: View
 
 
-def plan_paired(target: Target, rows: Dim, weights: Shape) -> PairedPlan | None:
+def plan_paired(target: Target, rows: Dim, weights: Shape, is_batched: bool) -> PairedPlan | None:
     """Choose the block sizes, or return None if direct convolution would be faster.
 
     ``weights`` is the static shape ``(filters, channels, kernel rows, kernel columns)``.
     """
     filters, depth, height = weights[0], product(weights[1:]), estimate(rows)
-    if weights[1] % STEP or height < MIN_ROWS or not filters or not 0 < depth <= _MAX_DEPTH:
+    if weights[1] % STEP or height < _MIN_ROWS or not filters or not 0 < depth <= _MAX_DEPTH:
         return None
     has_room = target.vector_registers >= _STRIP * VECTORS + _OPERAND_REGISTERS
     tile = _STRIP if has_room else _STRIP // 2
@@ -124,10 +134,12 @@ def plan_paired(target: Target, rows: Dim, weights: Shape) -> PairedPlan | None:
     plan = PairedPlan(
         lanes=target.vector_bytes // 4,
         rows=tile,
+        last_rows=(rows % tile if is_static(rows) else 0) or tile,
         band=_even_part(rows if is_static(rows) else band, band, tile),
         chunk=_even_part(depth, chunk, STEP),
+        is_batched=is_batched,
     )
-    padding = round_up(height, tile) / height * round_up(filters, plan.panel) / filters
+    padding = round_up(filters, plan.panel) / filters
     overhead = 1 + _PACKING_COST / filters + _TILE_COST / depth
     return plan if padding * overhead < _SPEEDUP else None
 
@@ -200,11 +212,15 @@ class _Band:
         kernel, plan = self.kernel, self.plan
         with kernel.loop(ceil_div(rows, plan.rows)) as tile:
             self.is_paired.store(tile, self.has_adders.load([0]))
+            whole, last = (as_index(plan.first_full_row(n)) for n in (plan.rows, plan.last_rows))
+            first_full = kernel.let(select(as_index(tile + 1) * plan.rows > rows, last, whole))
             with kernel.loop(plan.rows) as row:
                 number = kernel.let(tile * plan.rows + row)
                 squares, products = self._gather(top + kernel.let(minimum(number, rows - 1)))
                 inverse = self._balance(tile, number, squares)
-                self._store_terms(number, row, products * splat(inverse * inverse, STEP))
+                self._store_terms(
+                    number, row >= first_full, products * splat(inverse * inverse, STEP)
+                )
                 self._store_row(tile, row, inverse)
 
     def _gather(self, row: Index) -> tuple[Expr, Expr]:
@@ -274,12 +290,11 @@ class _Band:
         self.scales.store(number, reinterpret(exponent << _MANTISSA_BITS, _FLOAT))
         return let(reinterpret(2 * _EXPONENT_BIAS - exponent << _MANTISSA_BITS, _FLOAT))
 
-    def _store_terms(self, number: Index, row: Index, products: Expr) -> None:
+    def _store_terms(self, number: Index, is_full: Expr, products: Expr) -> None:
         """Store the term that each of a row's two accumulators must subtract."""
         pairs = self._folded(products, 2 * VECTORS)
         own, other = (self.kernel.let(tirx.Shuffle([pairs], at)) for at in ([0, 2], [2, 0]))
-        terms = select(row < self.plan.first_full_row, own, own + other)
-        self.terms.store(number * VECTORS, terms)
+        self.terms.store(number * VECTORS, select(is_full, own + other, own))
 
     def _store_row(self, tile: Index, row: Index, inverse: Expr) -> None:
         kernel = self.kernel
@@ -342,10 +357,10 @@ class _PairedProduct:
                     self._block(_Block(top, rows, panel, chunk, share))
 
     def _count_bands(self, height: Index) -> Index:
-        """Give each thread whole bands if they stay tall enough, so that no row is packed twice."""
+        """Give each thread whole bands while they stay tall enough, so rows are packed once."""
         threads, needed = self.kernel.threads, as_index(ceil_div(height, self.plan.band))
         even = self._quotient(needed + threads - 1, threads) * threads
-        return self.kernel.let(select(even * MIN_ROWS <= height, even, needed))
+        return self.kernel.let(maximum(minimum(even, as_index(height // _MIN_ROWS)), needed))
 
     def _quotient(self, a: Index, b: Index) -> Index:
         # The register hides the quotient from TVM's analyzer, which would spend minutes on it.
@@ -362,9 +377,7 @@ class _PairedProduct:
             with kernel.loop(ceil_div(rows, plan.rows)) as part:
                 tile = kernel.let(strip * (_STRIP // plan.rows) + part)
                 place = kernel.let(sums + part * (plan.rows * plan.panel))
-                add = partial(self._accumulate, block, tile, place)
-                is_paired = self.band.is_paired.load(tile) != 0
-                kernel.branch(is_paired, partial(add, paired=True), partial(add, paired=False))
+                self._tile(block, tile, place)
             with kernel.when(is_last):
                 self._write_strip(block, start, rows, sums)
 
@@ -374,10 +387,21 @@ class _PairedProduct:
                 for ahead in range(0, self.plan.panel, cache_line_elements(tensor)):
                     tensor.memory.prefetch(tensor.offset_of([row, panel * self.plan.panel + ahead]))
 
-    def _accumulate(self, block: _Block, tile: Index, sums: Index, paired: bool) -> None:
+    def _tile(self, block: _Block, tile: Index, sums: Index) -> None:
+        kernel, plan = self.kernel, self.plan
+        add = partial(self._accumulate, block, tile, sums)
+        is_whole = plan.last_rows == plan.rows or (tile + 1) * plan.rows <= block.rows
+        whole, last = (partial(add, rows, paired=True) for rows in (plan.rows, plan.last_rows))
+        kernel.branch(
+            self.band.is_paired.load(tile) != 0,
+            partial(kernel.branch, is_whole, whole, last),
+            partial(add, plan.rows, paired=False),
+        )
+
+    def _accumulate(self, block: _Block, tile: Index, sums: Index, rows: int, paired: bool) -> None:
         """Add one chunk to a tile. Between chunks, the partial sums wait in scratch memory."""
         kernel, plan = self.kernel, self.plan
-        accumulators = zeroed_tile(kernel, _FLOAT, plan.rows, VECTORS, plan.lanes)
+        accumulators = zeroed_tile(kernel, _FLOAT, rows, VECTORS, plan.lanes)
         flat = [acc for row in accumulators for acc in row]
 
         def begin() -> None:
@@ -399,7 +423,7 @@ class _PairedProduct:
         add = self._add_pairs if paired else self._add_products
         with kernel.loop(steps) as step:
             ahead = weights + steps * size + (tile * steps + step) * block.share
-            for at in range(0, size * plan.rows // MIN_ROWS, line):
+            for at in range(0, size * plan.rows // _MIN_ROWS, line):
                 self.weights.memory.prefetch(ahead + at)
             done = kernel.let(step * one)
             add(accumulators, inputs + done * (plan.rows * STEP), weights + done * size)
@@ -414,7 +438,7 @@ class _PairedProduct:
                 for parity in (vector, 1 - vector)
             )
             for row, accs in enumerate(accumulators):
-                filters = own if row < plan.first_full_row else own + other
+                filters = own if row < plan.first_full_row(len(accumulators)) else own + other
                 term = self.band.terms.load((tile * plan.rows + row) * VECTORS + vector)
                 accs[vector].set(filters - splat(term, plan.lanes))
 
@@ -440,7 +464,7 @@ class _PairedProduct:
                 # In this order each sum can overwrite an operand, so no further register is needed.
                 for vector in (1 - own, own):
                     acc = accs[vector]
-                    if vector != own and row < plan.first_full_row:
+                    if vector != own and row < plan.first_full_row(len(accumulators)):
                         acc.set(a0 * b0[vector] + acc.get())
                         acc.set(a1 * b1[vector] + acc.get())
                         continue

@@ -32,14 +32,14 @@ def balancing_scales(weights: Floats) -> tuple[Floats, Floats]:
     Dividing by both leaves every filter and every channel with a root mean square near 1. The
     channels' scales move to the inputs, so an input counts as large only if its products are.
     """
-    channels = np.float64(0)
+    channels = np.zeros(weights[0].size)
     for squares in _squares(weights):
-        channels = channels + _inverse(squares.mean(axis=1)) @ squares / len(weights)
-    by_channel = _inverse(channels) / np.size(channels)
+        channels += _inverse(squares.mean(axis=1)) @ squares / len(weights)
+    by_channel = _inverse(channels) / len(channels)
     filters = np.concatenate([squares @ by_channel for squares in _squares(weights)])
     # With no filter's scale above 1, the sums overflow no sooner than the largest results do.
     largest = filters.max()
-    signs = np.tile(np.float32(_SIGNS), np.size(channels) // STEP)
+    signs = np.tile(np.array(_SIGNS, np.float32), len(channels) // STEP)
     return _root(filters / largest), _root(channels * largest) * signs
 
 

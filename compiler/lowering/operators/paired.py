@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from compiler.graph.dims import is_static
+from compiler.graph.shapes import known_shape
 from compiler.kernels.builder import Address, Kernel
 from compiler.kernels.cpu.paired_product import PairedWeights, paired_product, plan_paired
 from compiler.kernels.cpu.paired_weights import balance_weights, balancing_scales
@@ -34,17 +35,18 @@ def try_paired(
     views = collapse(epilogue.views, 0, epilogue.output.rank - 1)
     if source.dtype != "float32" or views[0].rank != 2 or not is_static(*weights.shape):
         return False
-    plan = plan_paired(lowering.host, views[0].shape[0], weights.shape)
+    plan = plan_paired(lowering.host, views[0].shape[0], weights.shape, _is_batched(lowering))
     known = lowering.array(weights) if plan else None
     if plan is None or known is None or needs_direct(known):
         return False
-    key = PairedWeights, weights, plan.panel
-    if key not in lowering.packed:
-        lowering.packed[key] = _prepare(lowering, weights, known, plan.panel)
+    keys = [(field, weights, plan.panel) for field in PairedWeights._fields]
+    if keys[0] not in lowering.packed:
+        lowering.packed.update(
+            zip(keys, _prepare(lowering, weights, known, plan.panel), strict=True)
+        )
+    prepared = PairedWeights(*(lowering.packed[key] for key in keys))
     pixels, rows = epilogue.output.shape[:-1], epilogue.with_views(views)
-    lowering.launch(
-        paired_product(lowering.host, plan, source, lowering.packed[key], window, pixels, rows)
-    )
+    lowering.launch(paired_product(lowering.host, plan, source, prepared, window, pixels, rows))
     return True
 
 
@@ -58,6 +60,13 @@ def _may_pair(lowering: Lowering) -> bool:
     is_plain_cpu = target.gpu is None and not target.fp16
     is_scheduled = lowering.schedule.winograd is not None
     return suits_target and is_plain_cpu and is_scheduled and cpu.has_separate_adders()
+
+
+def _is_batched(lowering: Lowering) -> bool:
+    """Return whether the layer may see several images, as far as its graph's inputs show."""
+    graph = lowering.group.nodes[0].graph
+    assert graph is not None
+    return {size for value in graph.inputs for size in (known_shape(value) or (None,))[:1]} != {1}
 
 
 def _prepare(lowering: Lowering, weights: View, known: NDArray[Any], panel: int) -> PairedWeights:

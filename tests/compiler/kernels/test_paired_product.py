@@ -46,30 +46,29 @@ def package_of(g, folder, **options):
 
 def product_of(weights, rows):
     g = Graph()
-    return g.output(g.MatMul(g.input(rows, len(weights)), np.float32(weights)))
+    return g.output(g.MatMul(g.input(1, rows, len(weights)), np.float32(weights)))
 
 
 def run(package, x):
     with load_model(package, threads=2) as compiled:
-        (y,) = compiled.run({"x0": np.float32(x)}).values()
-    return y
+        (y,) = compiled.run({"x0": np.float32(x)[None]}).values()
+    return y[0]
 
 
-def random_product(g):
+def random_product(g, batch):
     depth, filters = 8 * pick(g, 1, 5, 12, 33, 67), pick(g, 1, 16, 37, 56, 96)
-    shape = *pick(g, (), (2,), (3, 2)), between(g, 40, 150)
+    shape = batch, pick(g, 1, 3), between(g, 40, 150)
     if chance(g, 0.3):
-        x = g.Transpose(g.input(depth, shape[-1]), perm=[1, 0])
-        shape = shape[-1:]
+        x = g.Transpose(g.input(batch, depth, *shape[1:]), perm=[0, 2, 3, 1])
     else:
         x = g.input(*shape, depth)
     y = g.Add(g.MatMul(x, g.weights(depth, filters)), g.weights(filters))
     return g.Add(g.Relu(y), g.input(*shape, filters)) if chance(g, 0.5) else y
 
 
-def random_convolution(g):
+def random_convolution(g, batch):
     channels, filters, size = pick(g, 8, 24, 64), pick(g, 9, 32, 50), pick(g, 1, 1, 2, 3)
-    x = g.input(pick(g, 1, 2), between(g, 22, 30), between(g, 22, 30), channels)
+    x = g.input(batch, between(g, 22, 30), between(g, 22, 30), channels)
     pads = [between(g, 0, 2) for _ in range(4)]
     operands = g.Transpose(x, perm=[0, 3, 1, 2]), g.weights(filters, channels, size, size)
     # No form of Winograd convolution has a stride of 3.
@@ -88,8 +87,8 @@ def test_random_layers_agree_with_onnx_runtime(tmp_path, monkeypatch, plans, any
     if wide:  # These are AVX-512's tiles, which LLVM splits to run here.
         split = replace(TARGETS[TARGET], vector_bytes=64, vector_registers=32)
         monkeypatch.setitem(TARGETS, TARGET, split)
-    g = Graph(seed=seed)
-    g.output(random_product(g), random_product(g), random_convolution(g))
+    g, batch = Graph(seed=seed), 2 if seed % 3 == 2 else 1
+    g.output(random_product(g, batch), random_product(g, batch), random_convolution(g, batch))
     actual = compile_and_run(g.model(), g.feeds, tmp_path, TARGET, threads=2 + seed % 2)
     assert [plan.rows for plan in plans] == [10 if wide else 5] * 3
     assert not mismatches(g.model(), actual, run_onnxruntime(g.model(), g.feeds), 3e-6)
@@ -109,15 +108,28 @@ def test_dynamic_shapes_agree_with_onnx_runtime(tmp_path, plans, any_size):
             assert not mismatches(g.model(), compiled.run(feeds), expected, 3e-6)
 
 
+@pytest.mark.slow
+def test_neither_its_place_in_a_batch_nor_the_threads_change_a_result(tmp_path, plans):
+    g = Graph()
+    x = g.input(3, 47, 256)
+    package = package_of(g.output(g.MatMul(x, g.weights(256, 256))), tmp_path)
+    feeds, images = {"x0": g.feeds["x0"][[0, 0, 0]]}, []
+    for threads in (1, 3):
+        with load_model(package, threads=threads) as compiled:
+            images.extend(*compiled.run(feeds).values())
+    assert plans
+    assert all((image == images[0]).all() for image in images)
+
+
 def test_operands_of_very_different_sizes_keep_their_digits(tmp_path, monkeypatch, plans):
     random = np.random.default_rng(0)
-    by_row, by_channel, by_filter = (10 ** random.uniform(-4, 4, n) for n in (60, 320, 256))
-    x = np.abs(random.normal(size=(60, 320))) * by_row[:, None] * by_channel
+    by_row, by_channel, by_filter = (10 ** random.uniform(-4, 4, n) for n in (62, 320, 256))
+    x = np.abs(random.normal(size=(62, 320))) * by_row[:, None] * by_channel
     weights = random.normal(size=(320, 256)) / by_channel[:, None] * by_filter
     x[:, 3] *= 300
     x[:, 7], weights[7], weights[:, 9] = 1e20, 0, 0
     x, weights = np.float32(x).astype(float), np.float32(weights).astype(float)
-    package = package_of(product_of(weights, 60), tmp_path)
+    package = package_of(product_of(weights, len(x)), tmp_path)
     assert plans
     with_identity = run(package, x)
     monkeypatch.setattr(cpu, "has_separate_adders", lambda: False)
@@ -129,10 +141,10 @@ def test_operands_of_very_different_sizes_keep_their_digits(tmp_path, monkeypatc
 
 def test_extreme_rows_give_plain_results_and_spoil_no_others(tmp_path, plans):
     random = np.random.default_rng(0)
-    x, weights = random.normal(size=(60, 256)), random.normal(size=(256, 256)) / 100
+    x, weights = random.normal(size=(64, 256)), random.normal(size=(256, 256)) / 100
     x[1, 5], x[12, 6], x[23, 7] = np.inf, -np.inf, np.nan
     x[[30, 41, 52]] *= [[0], [1e-30], [3e37]]
-    y, expected = run(package_of(product_of(weights, 60), tmp_path), x), x @ weights
+    y, expected = run(package_of(product_of(weights, len(x)), tmp_path), x), x @ weights
     assert plans
     np.testing.assert_array_equal(y[[1, 12, 23, 30]], expected[[1, 12, 23, 30]])
     y, expected = (np.delete(each, [1, 12, 23, 30], axis=0) for each in (y, expected))

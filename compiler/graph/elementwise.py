@@ -153,6 +153,11 @@ def _hard_sigmoid(m: Math, x: Expr, alpha: float, beta: float) -> Expr:
     return _clip(m, m.let(x * alpha + beta), 0.0, 1.0)
 
 
+def _hard_swish(m: Math, x: Expr) -> Expr:
+    # On interleaved vectors, LLVM takes two instructions for a maximum with +0, and one with -0.
+    return x * _clip(m, m.let(x * (1 / 6) + 0.5), -0.0, 1.0)
+
+
 def _elu(m: Math, x: Expr, alpha: float, input_scale: float = 1.0) -> Expr:
     negative = m.call("exp", m.let(x * input_scale)) - 1.0
     return m.select(x > 0.0, x, negative * alpha)
@@ -248,7 +253,7 @@ COMMON: dict[str, Formula] = {
     "HardSigmoid": lambda m, x: _hard_sigmoid(
         m, x, _number(m, "alpha", 0.2), _number(m, "beta", 0.5)
     ),
-    "HardSwish": lambda m, x: x * _hard_sigmoid(m, x, 1 / 6, 0.5),
+    "HardSwish": _hard_swish,
     "Identity": lambda m, x: x,
     "IsInf": _is_infinite,
     "IsNaN": _call("is_nan"),

@@ -5,6 +5,7 @@ preprocess                        From an image's bytes to the model's input.
 input_packing, microkernel        Building blocks of the convolutions.
 transpose                         Transposes an elementwise kernel's operands in registers.
 convolution                       Direct convolution and matrix products. Read this one first.
+convolution_plan                  Its block sizes; `convolution_prefetch` is its prefetching.
 winograd, winograd_transforms     Winograd convolution.
 paired_product, paired_weights    Large products with fewer multiplications, for AMD's Zen.
 integer_dot, integer_microkernel  The int8 kernels' instructions, innermost loop and weights.

@@ -1,12 +1,7 @@
-"""Direct convolution in floats: choosing its tiles, and the kernel.
+"""Direct convolution in floats.
 
-Grouped and transposed convolutions and matrix products run through this kernel too, as views. The
-work is blocked for each level of the memory hierarchy:
-
-- A *tile* of pixels by vectors of filters is accumulated in registers.
-- A *panel* is the filters (output channels) of one tile.
-- A *chunk* is the input channels whose weights, for one panel, stay in L1.
-- A *band* is the rectangle of output pixels whose input stays in L2.
+Grouped and transposed convolutions and matrix products run through this kernel too, as views.
+`convolution_plan` explains its blocks: tiles, panels, chunks and bands.
 """
 
 from __future__ import annotations
@@ -18,14 +13,13 @@ from functools import partial
 
 from tvm import tirx
 
-from compiler.graph.dims import Dim, ceil_div, estimate, is_static, product
-from compiler.kernels.builder import Kernel, KernelBuilder, product_of
-from compiler.kernels.cpu.input_packing import BandAxis, Patch, pack_pixels, pack_planes, plan_band
+from compiler.graph.dims import Dim, ceil_div, is_static
+from compiler.kernels.builder import Kernel, KernelBuilder, nested, product_of
+from compiler.kernels.cpu.convolution_plan import ConvolutionPlan
+from compiler.kernels.cpu.convolution_prefetch import Prefetcher, TilePosition
+from compiler.kernels.cpu.input_packing import Patch, pack_lines, pack_pixels
 from compiler.kernels.cpu.microkernel import (
-    cache_line_elements,
-    is_dense,
     multiply_add,
-    prefetch_share,
     unroll_factor,
     zeroed_tile,
 )
@@ -42,123 +36,7 @@ from compiler.kernels.expressions import (
 )
 from compiler.kernels.memory import Tensor
 from compiler.kernels.views import View
-from compiler.kernels.window import POINTWISE, Window2D, WindowAxis, window_area
 from compiler.targets import Target
-
-# Two FMAs can start in each cycle, and each takes four or five cycles.
-_FMA_PER_CYCLE = 2
-_FMA_LATENCY = 4.5
-_LOADS_PER_CYCLE = 2
-_MAX_TILE_PIXELS = 16
-_MAX_TILE_VECTORS = 8
-
-
-@dataclass(frozen=True)
-class ConvolutionPlan:
-    """The block sizes of one convolution. A tile is ``pixels`` by ``vectors`` accumulators."""
-
-    lanes: int
-    vectors: int
-    pixels: int
-    chunk: int
-    band: tuple[BandAxis, BandAxis]
-    packs_input: bool
-    # Whether the weights are small enough that more and smaller bands cost little.
-    splits_bands: bool
-    # Which operands are too large for L1, and are therefore prefetched.
-    streams_weights: bool
-    streams_source: bool
-    streams_output: bool
-
-    @property
-    def panel(self) -> int:
-        return self.lanes * self.vectors
-
-
-def plan_convolution(
-    target: Target, source: View, output: View, window: Window2D
-) -> ConvolutionPlan:
-    """Choose the block sizes. Both views are ``(*batch, height, width, channels)``."""
-    channels, filters = source.shape[-1], max(estimate(output.shape[-1]), 1)
-    height, width = output.shape[-3:-1]
-    kernel_area = window_area(window)
-    itemsize = source.itemsize
-
-    lanes = target.vector_bytes // itemsize
-    while lanes * itemsize > 16 and lanes >= 2 * filters:
-        lanes //= 2
-    pixels, vectors = _choose_tile(target, width, -(-filters // lanes))
-    panel_bytes = lanes * vectors * itemsize
-    weight_bytes = kernel_area * estimate(channels) * filters * itemsize
-    single_tile = estimate(height * width) <= pixels
-
-    chunk = channels
-    if not single_tile:
-        chunk = _choose_chunk(channels, target.l1_bytes // 2 // (kernel_area * panel_bytes))
-
-    # Small weights stay cached, so the band can be small too. Large ones are reread for each band.
-    band_bytes = min(max(weight_bytes * 2, target.l1_bytes), target.l2_bytes // 4)
-    pixel_budget = band_bytes // max(estimate(channels) * itemsize, 1)
-    pixel_budget = min(pixel_budget, target.l2_bytes // 8 // panel_bytes)
-    return ConvolutionPlan(
-        lanes=lanes,
-        vectors=vectors,
-        pixels=pixels,
-        chunk=chunk,
-        band=plan_band(window, (height, width), pixels, pixel_budget),
-        packs_input=_needs_packing(source, output, window, single_tile),
-        splits_bands=weight_bytes <= target.l2_bytes // 2,
-        streams_weights=weight_bytes > target.l1_bytes,
-        streams_source=estimate(source.size) * itemsize > target.l1_bytes,
-        streams_output=estimate(output.size) * itemsize > target.l1_bytes,
-    )
-
-
-def _choose_tile(target: Target, width: Dim, filter_vectors: int) -> tuple[int, int]:
-    """Return the tile that fits the registers and covers a row in the fewest estimated cycles."""
-
-    def step_cycles(pixels: int, vectors: int) -> float:
-        loads = pixels + vectors
-        busiest = max(pixels * vectors / _FMA_PER_CYCLE, loads / _LOADS_PER_CYCLE, _FMA_LATENCY)
-        # Loads still cost a little, especially those of weights, which stream through the cache.
-        return busiest + 0.08 * pixels + 0.25 * vectors + 0.2
-
-    def row_cycles(tile: tuple[int, int]) -> float:
-        pixels, vectors = tile
-        whole, rest = divmod(width, pixels) if is_static(width) else (1 / pixels, 0)
-        row = whole * step_cycles(pixels, vectors) + (step_cycles(rest, vectors) if rest else 0)
-        return float(row * -(-filter_vectors // vectors))
-
-    # One register holds the input value; without FMA another holds each product.
-    free = target.vector_registers - (1 if target.has_fma else 2)
-    max_pixels = min(max(width, 1), _MAX_TILE_PIXELS) if is_static(width) else 8
-    tiles = [
-        (pixels, vectors)
-        for vectors in range(1, min(filter_vectors, _MAX_TILE_VECTORS) + 1)
-        for pixels in range(1, max_pixels + 1)
-        if (pixels + 1) * vectors <= free
-    ]
-    return min(tiles, key=row_cycles)
-
-
-def _choose_chunk(channels: Dim, limit: int) -> Dim:
-    if not is_static(channels) or channels <= max(limit, 16):
-        return channels
-    divisors = [size for size in range(8, max(limit, 16) + 1, 4) if channels % size == 0]
-    return max(divisors, default=channels)
-
-
-def _needs_packing(source: View, output: View, window: Window2D, single_tile: bool) -> bool:
-    if window != POINTWISE or source.shape[-3:-1] != output.shape[-3:-1]:
-        return True
-    if single_tile or not is_static(source.shape[-1]):
-        return False
-    # Pixels a large power of two apart map to the same cache sets. Packing them pays off if many
-    # filters read them.
-    pitch = estimate(product([source.strides[-2], source.itemsize]))
-    aliases = pitch % 512 == 0 or source.strides[-1] != 1
-    return aliases and estimate(output.shape[-1]) >= 128
-
 
 # With this many tasks for each thread, an uneven split no longer matters.
 _MANY_TASKS_PER_THREAD = 24
@@ -205,101 +83,6 @@ class _Partition:
         return start, kernel.let(minimum(stop, self.length) - start)
 
 
-@dataclass(frozen=True)
-class _TilePosition:
-    """The tile being computed: its band, panel and chunk, and its place and number in the band."""
-
-    patch: Patch
-    panel: Index
-    chunk: Index
-    row: Index
-    column: Index
-    tile: Index
-
-
-@dataclass(frozen=True)
-class _Prefetcher:
-    """Prefetches what the next tiles need, a few cache lines in each innermost iteration.
-
-    The hardware prefetcher cannot follow the tiled access pattern, and a burst of requests would
-    stall the core.
-    """
-
-    kernel: KernelBuilder
-    plan: ConvolutionPlan
-    source: Tensor
-    weights: Tensor
-    writer: EpilogueWriter
-
-    def prefetch(self, at: _TilePosition, pixels: int, iteration: Index, unroll: int) -> None:
-        """Emit the prefetches of one iteration of a tile's loop, which does ``unroll`` steps."""
-        plan = self.plan
-        rows, columns = plan.band
-        if not is_static(plan.chunk):
-            return
-        steps = rows.window.kernel_size * columns.window.kernel_size * plan.chunk
-        iterations = max(steps // unroll, 1)
-        tiles = rows.outputs * columns.outputs // plan.pixels
-        done = at.tile * iterations + iteration
-        if plan.streams_weights:
-            start = self.weights.offset_of([*at.patch.batch, at.panel, (at.chunk + 1) * steps, 0])
-            # Bands differ in size by one tile, and the shorter ones must prefetch everything too.
-            prefetch_share(
-                self.weights, start, steps * plan.panel, done, max(tiles - 1, 1) * iterations
-            )
-        if plan.streams_source:
-            self._next_band(at, done, tiles * iterations)
-        if plan.streams_output:
-            for tensor in (self.writer.output, *self.writer.operands):
-                self._epilogue_lines(tensor, at, pixels, iteration, iterations)
-
-    def prefetch_planes(self, at: _TilePosition) -> None:
-        """Prefetch one tile's share of the next band's new rows, in a channels-first source."""
-        (rows, columns), patch, source = self.plan.band, at.patch, self.source
-        tiles = columns.outputs // self.plan.pixels
-        new_rows = rows.output_step
-        y = rows.source(self.kernel, patch.top + patch.height, rows.window.span(1) - new_rows)
-        x = columns.source(self.kernel, patch.left, 0)
-        for channel, row in itertools.product(range(source.shape[-1]), range(new_rows)):
-            start = source.offset_of([*patch.batch, y + at.row * new_rows + row, x, channel])
-            prefetch_share(source, start, columns.extent, at.tile - at.row * tiles, tiles)
-
-    def _next_band(self, at: _TilePosition, done: Index, iterations: int) -> None:
-        """Prefetch the next band of a pointwise convolution, which follows this one in memory."""
-        plan, patch, source = self.plan, at.patch, self.source
-        channels, filters = source.shape[-1], self.writer.output.shape[-1]
-        if any(axis.window != WindowAxis() for axis in plan.band) or plan.band[0].outputs > 1:
-            return
-        if not is_dense(source) or not is_static(filters):
-            return
-        chunks, panels = channels // plan.chunk, ceil_div(filters, plan.panel)
-        start = source.offset_of([*patch.batch, patch.top, patch.left + patch.width, 0])
-        done = (at.panel * chunks + at.chunk) * iterations + done
-        length = plan.band[1].outputs * source.strides[-2]
-        prefetch_share(source, start, length, done, panels * chunks * iterations)
-
-    def _epilogue_lines(
-        self, tensor: Tensor, at: _TilePosition, pixels: int, iteration: Index, iterations: int
-    ) -> None:
-        """Prefetch the cache lines that the tile's epilogue will read or write."""
-        pitch, step = tensor.strides[-2:]
-        if not is_static(step) or step != 1 or (is_static(pitch) and pitch == 0):
-            return
-        patch, each = at.patch, min(ceil_div(pixels, iterations), 2)
-        for number in range(each):
-            x = (
-                patch.left
-                + at.column
-                + self.kernel.let(minimum(iteration * each + number, pixels - 1))
-            )
-            index = [*patch.batch, patch.top + at.row, x, at.panel * self.plan.panel]
-            for ahead in range(0, self.plan.panel, cache_line_elements(tensor)):
-                tensor.memory.prefetch(tensor.offset_of(index) + ahead)
-
-
-_MAX_PLANES = 4
-
-
 def convolution(
     target: Target, plan: ConvolutionPlan, source: View, weights: View, epilogue: Epilogue
 ) -> Kernel:
@@ -335,20 +118,15 @@ class _Convolution:
         channels = source.shape[-1]
         self.chunks = 1 if channels == plan.chunk else channels // plan.chunk
         self.work = epilogue.output.size * weights.shape[-2] // plan.lanes
-        self.planar = (
-            plan.packs_input
-            and source.strides[-2] == 1
-            and channels <= _MAX_PLANES
-            and not self.columns.unfolded
-        )
+        self.panels = ceil_div(self.writer.output.shape[-1], plan.panel)
         self.band_tiles = self.columns.outputs // plan.pixels
-        self.prefetcher = _Prefetcher(kernel, plan, self.source, self.weights, self.writer)
+        self.prefetcher = Prefetcher(kernel, plan, self.source, self.weights, self.writer)
         self.tile_sizes = _tile_sizes(epilogue.output.shape[-2], plan.pixels)
 
     def write(self) -> None:
         kernel, plan = self.kernel, self.plan
-        *batch, height, width, filters = self.writer.output.shape
-        panels = ceil_div(filters, plan.panel)
+        *batch, height, width, _ = self.writer.output.shape
+        panels = self.panels
         down = _Partition.of(height, self.rows.outputs)
         across = _Partition.of(width, self.columns.outputs, plan.pixels if is_static(width) else 1)
         if plan.splits_bands and isinstance(height, int) and height == 1:
@@ -380,8 +158,8 @@ class _Convolution:
 
     def _pack_band(self, patch: Patch) -> None:
         kernel = self.kernel
-        if self.planar:
-            pack_planes(kernel, self.source, self.plan.band, patch, self.band)
+        if self.plan.planes:
+            pack_lines(kernel, self.source, self.plan.band, patch, self.band, self.plan.planes)
             return
 
         def copy_pixel(pixel: Index, index: list[Index] | None) -> None:
@@ -411,9 +189,9 @@ class _Convolution:
             pixels = kernel.let(minimum(stop, patch.width) - column)
             number = kernel.let(row * self.band_tiles + tile)
             sums = 0 if self.chunks == 1 else kernel.let(number * (plan.pixels * plan.panel))
-            if self.planar and plan.streams_source and not self.rows.unfolded:
-                self.prefetcher.prefetch_planes(
-                    _TilePosition(patch, panel, chunk, row, column, number)
+            if plan.planes and plan.streams_source and not self.rows.unfolded:
+                self.prefetcher.prefetch_lines(
+                    TilePosition(patch, panel, chunk, row, column, number)
                 )
 
             def accumulate(counts: Sequence[int]) -> None:
@@ -429,8 +207,13 @@ class _Convolution:
                 with kernel.loop(pixels if count == 1 < plan.pixels else 1) as first:
                     tile_inputs = self._tile_inputs(patch, chunk, row, column + first)
                     place = sums + first * plan.panel
-                    at = _TilePosition(patch, panel, chunk, row, column, number)
-                    self._accumulate(count, tile_inputs, at, place)
+                    at = TilePosition(patch, panel, chunk, row, column, number)
+                    add = partial(self._accumulate, count, tile_inputs, at, place)
+                    kernel.branch(
+                        plan.last_vectors < plan.vectors and equal(panel, self.panels - 1),
+                        partial(add, plan.last_vectors),
+                        partial(add, plan.vectors),
+                    )
 
             accumulate(self.tile_sizes)
             with kernel.when(equal(chunk, self.chunks - 1)):
@@ -456,47 +239,47 @@ class _Convolution:
             pixel_step, channel_step = self.source.strides[-2:]
             return Tensor(self.source.memory, start, (), (pixel_step, 0, 0, channel_step))
         rows, columns = self.rows, self.columns
-        pixel_step, channel_step = (1, self.band_pixels) if self.planar else (self.chunk, 1)
+        pixel_step, channel_step = (
+            (1, self.band_pixels) if self.plan.planes > 1 else (self.chunk, 1)
+        )
         pixel = row * (rows.output_step * columns.extent) + column * columns.output_step
         start = self.kernel.let((chunk * self.band_pixels + pixel) * pixel_step)
         steps = (columns.output_step, rows.kernel_step * columns.extent, columns.kernel_step)
         return Tensor(self.band, start, (), (*(s * pixel_step for s in steps), channel_step))
 
-    def _accumulate(self, pixels: int, tile_inputs: Tensor, at: _TilePosition, sums: Index) -> None:
+    def _accumulate(
+        self, pixels: int, tile_inputs: Tensor, at: TilePosition, sums: Index, vectors: int
+    ) -> None:
         """Add one chunk to a tile. Between chunks, the partial sums wait in scratch memory."""
         kernel, plan = self.kernel, self.plan
-        tile = zeroed_tile(kernel, self.dtype, pixels, plan.vectors, plan.lanes)
-        accumulators = [acc for pixel in tile for acc in pixel]
+        tile = zeroed_tile(kernel, self.dtype, pixels, vectors, plan.lanes)
+        places = [
+            (sums + pixel * plan.panel + vector * plan.lanes, tile[pixel][vector])
+            for pixel, vector in itertools.product(range(pixels), range(vectors))
+        ]
         if self.chunks > 1:
             with kernel.when(at.chunk > 0):
-                for place, acc in enumerate(accumulators):
-                    acc.set(self.sums.load(sums + place * plan.lanes, plan.lanes))
+                for place, acc in places:
+                    acc.set(self.sums.load(place, plan.lanes))
 
-        kernel_height, kernel_width = (
-            self.rows.window.kernel_size,
-            self.columns.window.kernel_size,
-        )
-        first_step = at.chunk * (kernel_height * kernel_width * self.chunk)
+        height, width = self.rows.window.kernel_size, self.columns.window.kernel_size
         unroll = unroll_factor(self.chunk) if pixels in self.tile_sizes[:2] else 1
-        with (
-            kernel.loop(kernel_height) as ky,
-            kernel.loop(kernel_width) as kx,
-            kernel.loop(self.chunk // unroll) as channel_block,
-        ):
-            iteration = kernel.let(
-                (ky * kernel_width + kx) * (self.chunk // unroll) + channel_block
-            )
-            first_input = kernel.let(tile_inputs.offset_of([0, ky, kx, channel_block * unroll]))
-            index = [*at.patch.batch, at.panel, first_step + iteration * unroll, 0]
-            weights = kernel.let(self.weights.offset_of(index))
-            self.prefetcher.prefetch(at, pixels, iteration, unroll)
-            for channel in range(unroll):
-                moved = replace(tile_inputs, offset=first_input + channel * tile_inputs.strides[-1])
-                values = [moved.load([pixel, 0, 0, 0]) for pixel in range(pixels)]
+        blocks = self.chunk // unroll
+        # The distances in channels between two iterations, and between two steps of one.
+        advance, spacing = (1, blocks) if plan.spreads_weights else (unroll, 1)
+        with nested(kernel, [height, width, blocks]) as (ky, kx, block):
+            position = ky * width + kx
+            first_input = kernel.let(tile_inputs.offset_of([0, ky, kx, block * advance]))
+            inputs = replace(tile_inputs, offset=first_input)
+            step = (at.chunk * (height * width) + position) * self.chunk + block * advance
+            weights = kernel.let(self.weights.offset_of([*at.patch.batch, at.panel, step, 0]))
+            self.prefetcher.prefetch(at, pixels, kernel.let(position * blocks + block), unroll)
+            for channel in (number * spacing for number in range(unroll)):
+                values = [inputs.load([pixel, 0, 0, channel]) for pixel in range(pixels)]
                 row = weights + channel * self.weights.strides[-2]
                 multiply_add(kernel, tile, values, self.weights.memory, row)
-        for place, acc in enumerate(accumulators):
-            self.sums.store(sums + place * plan.lanes, acc.get())
+        for place, acc in places:
+            self.sums.store(place, acc.get())
 
     def _write_tile(self, corner: list[Index], pixels: Index, panel: Index, sums: Index) -> None:
         kernel, plan = self.kernel, self.plan

@@ -12,7 +12,16 @@ from dataclasses import dataclass
 
 from compiler.graph.dims import Dim, estimate, is_static
 from compiler.kernels.builder import KernelBuilder
-from compiler.kernels.expressions import Expr, Index, all_of, clamp, constant
+from compiler.kernels.expressions import (
+    Expr,
+    Index,
+    all_of,
+    as_index,
+    clamp,
+    constant,
+    minimum,
+    select,
+)
 from compiler.kernels.memory import Memory, Tensor
 from compiler.kernels.window import Window2D, WindowAxis
 
@@ -134,34 +143,58 @@ def pack_pixels(
             )
 
 
-def pack_planes(
+def pack_lines(
     kernel: KernelBuilder,
     source: Tensor,
     axes: tuple[BandAxis, BandAxis],
     patch: Patch,
     scratch: Memory,
+    planes: int,
 ) -> None:
-    """Pack a channels-first source plane by plane, copying vectors along its rows."""
+    """Pack a source whose rows are contiguous, in its own layout, copying vectors along them.
+
+    ``planes`` is the number of channels if those come first, and 1 if they come last.
+    """
     rows, columns = axes
     height, width, channels = source.shape[-3:]
-    lanes = kernel.lanes(scratch.dtype)
+    lanes, pixel = kernel.lanes(scratch.dtype), channels // planes
     left = columns.source(kernel, patch.left, 0)
-    first = kernel.let(clamp(0 - left, 0, columns.extent))
-    count = kernel.let(clamp(width - left, first, columns.extent) - first)
-    with kernel.loop(channels) as channel, kernel.loop(rows.extent_of(patch.height)) as row:
+    needed = kernel.let(columns.extent_of(patch.width))
+    first = kernel.let(clamp(0 - left, 0, needed) * pixel)
+    stop = kernel.let(clamp((width - left) * pixel, first, needed * pixel))
+    with kernel.loop(planes) as plane, kernel.loop(rows.extent_of(patch.height)) as row:
         y = rows.source(kernel, patch.top, row)
-        line = kernel.let((channel * rows.extent + row) * columns.extent)
+        line = kernel.let((plane * rows.extent + row) * columns.extent * pixel)
+        start = kernel.let(source.offset_of([*patch.batch, y, left, plane]))
+        is_inside = all_of(as_index(y) >= 0, as_index(y) < height)
+        end = kernel.let(select(is_inside, as_index(stop), as_index(first)))
 
         def clear(at: Index, width: int) -> None:
             scratch.store(line + at, constant(0, scratch.dtype, width))
 
         def copy(at: Index, width: int) -> None:
-            value = source.load([*patch.batch, y, left + first + at, channel], width, axis=-2)
-            scratch.store(line + first + at, value)
+            scratch.store(line + at, source.memory.load(start + at, width))
 
-        kernel.for_vectors(columns.extent, columns.extent, lanes, clear)
-        with kernel.when(all_of(y >= 0, y < height)):
-            kernel.for_vectors(count, count, lanes, copy)
+        _cover(kernel, 0, first, lanes, clear)
+        _cover(kernel, first, end, lanes, copy)
+        _cover(kernel, end, needed * pixel, lanes, clear)
+
+
+def _cover(
+    kernel: KernelBuilder, start: Index, stop: Index, lanes: int, body: Callable[[Index, int], None]
+) -> None:
+    """Call ``body(position, lanes)`` for vectors that cover a range. The last two may overlap."""
+    count = kernel.let(stop - start)
+
+    def vectors() -> None:
+        with kernel.loop((count + (lanes - 1)) // lanes) as vector:
+            body(kernel.let(minimum(start + vector * lanes, stop - lanes)), lanes)
+
+    def elements() -> None:
+        with kernel.loop(count, start) as position:
+            body(position, 1)
+
+    kernel.branch(count >= lanes, vectors, elements)
 
 
 def _inside(y: Index, height: Index, x: Index, width: Index) -> Expr | bool:

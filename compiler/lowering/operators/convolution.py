@@ -21,7 +21,8 @@ from compiler.errors import UnsupportedFormError
 from compiler.graph.dims import ceil_div, is_static, product
 from compiler.graph.values import attribute, constant_of, kind_of, optional_operand
 from compiler.kernels.builder import KernelBuilder
-from compiler.kernels.cpu.convolution import convolution, plan_convolution
+from compiler.kernels.cpu.convolution import convolution
+from compiler.kernels.cpu.convolution_plan import plan_convolution
 from compiler.kernels.epilogue import Epilogue
 from compiler.kernels.expressions import Expr, cast
 from compiler.kernels.gpu.builder import NeedsHostError

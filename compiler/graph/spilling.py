@@ -93,8 +93,7 @@ def releasing_spilled_pages() -> Iterator[None]:
     """
     done = threading.Event()
 
-    def release() -> None:
-        floor = _mapped_bytes()
+    def release(floor: int) -> None:
         while not done.wait(_POLL_SECONDS):
             if _maps and _mapped_bytes() > floor + _MAX_RESIDENT_BYTES:
                 with _maps_lock:
@@ -103,7 +102,7 @@ def releasing_spilled_pages() -> Iterator[None]:
                 # What is left is mostly the code of libraries.
                 floor = _mapped_bytes()
 
-    thread = threading.Thread(target=release, name="sightpack-spilling", daemon=True)
+    thread = threading.Thread(target=release, args=[_mapped_bytes()], daemon=True)
     thread.start()
     try:
         yield

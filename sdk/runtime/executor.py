@@ -28,7 +28,7 @@ from sdk.runtime import native
 from sdk.runtime.sessions import SESSIONS, Session, Tensors
 from sdk.runtime.sessions.base import LoadedVariant
 from sdk.runtime.tensors import Input, checked_inputs
-from sdk.runtime.weights import StoredWeights, load_weights
+from sdk.runtime.weights import StoredWeights, WeightLoader
 
 # A call that has run this long no longer holds up others: it may be in an endless loop.
 MAX_RESERVATION_SECONDS = 2.0
@@ -89,11 +89,11 @@ class Executor:
         self.threads = thread_count(threads)
         self.inputs = {spec.name: spec for spec in inputs}
         library = native.load_library(code)
-        loaded = load_weights(library, weights, self.threads)
+        loader = WeightLoader(library, weights)
         variant = LoadedVariant(
             native.load_runtime(),
             library,
-            loaded.host,
+            loader.host,
             arena_bytes,
             inputs,
             outputs,
@@ -108,21 +108,28 @@ class Executor:
         self.device = "cpu" if accelerator is None else accelerator.name
         if gpu is None:
             self._start(SESSIONS[kind], variant)
-            return
+        else:
+            gpu = gpu if loader.device is None else replace(gpu, weights=loader.device)
+            self._start_on_gpu(SESSIONS[kind], variant, gpu, device)
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            # This reserves no cores, so that loading a model never holds up those that are serving.
+            self._worker.call(lambda session: loader.fill(session.variant.threads))
+            if gpu is not None:
+                self.call(partial(_upload_weights, gpu.weights))
+            on_failure.pop_all()
+
+    def _start_on_gpu(
+        self, kind: type[Session], variant: LoadedVariant, gpu: GpuCode, device: GpuDevice | None
+    ) -> None:
         if device is None:
             raise DeviceError(f"No {gpu.plan.backend} device here can run this code.")
-        if loaded.device is not None:
-            gpu = replace(gpu, weights=loaded.device)
         context = device.load(gpu)
         self.device = context.device.name
         try:
-            self._start(SESSIONS[kind], replace(variant, gpu=context))
+            self._start(kind, replace(variant, gpu=context))
         finally:
             context.release()
-        with ExitStack() as on_failure:
-            on_failure.callback(self.close)
-            self.call(partial(_upload_weights, gpu.weights))
-            on_failure.pop_all()
 
     def _start(self, kind: type[Session], variant: LoadedVariant) -> None:
         variant = replace(variant, threads=_pool_size(self.threads, variant.gpu))

@@ -12,84 +12,74 @@ The library holds the plan, as JSON, so that the two cannot disagree:
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple, Union
+from typing import Any, Union
 
 from sdk.base import cpu, memory
 from sdk.base.errors import DeviceError
 from sdk.base.memory import Bytes, BytesLike
-from sdk.base.worker import Worker
 from sdk.package.weights import inflated, misfit, split_tensors
-from sdk.runtime import native
 
 PLAN_FUNCTION, COPY, HAS_ADDERS = "loading_plan", "copy", "has_adders"
 HOST, DEVICE, SCRATCH = "host", "device", "scratch"
-# Loading is bound by memory, and a pool takes milliseconds to end, so it gets few threads.
-_MAX_THREADS, _BYTES_PER_THREAD = 8, 32 << 20
 
 # A package's member, which loading destroys, or the tensors by name.
 StoredWeights = Union[BytesLike, Mapping[str, Bytes]]
 
 
-class LoadedWeights(NamedTuple):
-    """The constants of the host's code, and those to upload to a GPU."""
+class WeightLoader:
+    """Allocates the blocks, which `fill` then fills.
 
-    host: Bytes
-    # None in format version 1, where they are a member of their own.
-    device: Bytes | None = None
+    Attributes:
+        host: The constants of the host's code.
+        device: Those to upload to a GPU. None in format version 1, which stores them apart.
+    """
 
+    def __init__(self, library: Any, stored: StoredWeights) -> None:
+        self._function = cache(partial(library.get_function, query_imports=True))
+        self._steps: list[list[Any]] = []
+        self.device: Bytes | None = None
+        if not library.implements_function(PLAN_FUNCTION, query_imports=True):
+            # Format version 1 stores the host's block as it is.
+            assert not isinstance(stored, Mapping)
+            self.host = memory.as_aligned_bytes(stored)
+            return
+        plan = _read_plan(self._function(PLAN_FUNCTION))
+        self._steps, self._sizes = plan["steps"], plan["tensors"]
+        if isinstance(stored, Mapping):
+            self._tensors, self._spent = stored, {}
+        else:
+            member = memory.as_aligned_bytes(stored)
+            self._tensors = split_tensors(member)
+            self._spent = _spent_parts(member, self._tensors, self._steps)
+        if not self._sizes.keys() <= self._tensors.keys():
+            raise misfit("a tensor is missing")
+        freed = sum(part.size for parts in self._spent.values() for part in parts)
+        _require_memory(sum(plan["blocks"].values()) - freed)
+        self._blocks = {name: memory.allocate_pages(size) for name, size in plan["blocks"].items()}
+        self.host, self.device = self._blocks[HOST], self._blocks[DEVICE]
 
-def load_weights(library: Any, stored: StoredWeights, threads: int) -> LoadedWeights:
-    """Run the library's loading plan."""
-    if not library.implements_function(PLAN_FUNCTION, query_imports=True):
-        # Format version 1 stores the host's block as it is.
-        assert not isinstance(stored, Mapping)
-        return LoadedWeights(memory.as_aligned_bytes(stored))
-    plan = _read_plan(library)
-    if isinstance(stored, Mapping):
-        tensors, spent = stored, {}
-    else:
-        member = memory.as_aligned_bytes(stored)
-        tensors = split_tensors(member)
-        spent = _spent_parts(member, tensors, plan["steps"])
-    if not plan["tensors"].keys() <= tensors.keys():
-        raise misfit("a tensor is missing")
-    total = sum(plan["blocks"].values())
-    _require_memory(total - sum(part.size for parts in spent.values() for part in parts))
-    blocks = {name: memory.allocate_pages(size) for name, size in plan["blocks"].items()}
-    threads = min(threads, cpu.usable_cores(), _MAX_THREADS, 1 + total // _BYTES_PER_THREAD)
-
-    def run(_: None) -> None:
-        function = cache(partial(library.get_function, query_imports=True))
-
-        def array(name: str) -> Bytes:
-            if name in blocks:
-                return blocks[name]
-            return memory.as_argument(inflated(tensors[name], plan["tensors"][name]))
-
-        for number, (kernel, *listed) in enumerate(plan["steps"]):
-            arguments: list[Any] = [array(x) if isinstance(x, str) else x for x in listed]
+    def fill(self, threads: int) -> None:
+        """Run the plan's steps. The calling thread must have a pool of this size."""
+        for number, (kernel, *listed) in enumerate(self._steps):
+            arguments: list[Any] = [self._array(x) if isinstance(x, str) else x for x in listed]
             if kernel == COPY:
                 _copy(*arguments)
             elif kernel == HAS_ADDERS:
                 _write_has_adders(*arguments)
             else:
-                function(kernel)(threads, *arguments)
-            for part in spent.get(number, ()):
+                self._function(kernel)(threads, *arguments)
+            for part in self._spent.get(number, ()):
                 memory.discard(part)
 
-    # The kernels need a thread pool, and the caller's thread must not be left with one.
-    worker = Worker(partial(native.start_thread_pool, threads))
-    try:
-        worker.call(run)
-    finally:
-        worker.close()
-    return LoadedWeights(blocks[HOST], blocks[DEVICE])
+    def _array(self, name: str) -> Bytes:
+        if name in self._blocks:
+            return self._blocks[name]
+        return memory.as_argument(inflated(self._tensors[name], self._sizes[name]))
 
 
-def _read_plan(library: Any) -> Any:
-    write = library.get_function(PLAN_FUNCTION, query_imports=True)
+def _read_plan(write: Callable[..., int]) -> Any:
     text = memory.allocate(write(1, memory.allocate(1), 1) + 1)
     write(1, text, text.size)
     return json.loads(text[:-1].tobytes())
@@ -103,12 +93,12 @@ def _spent_parts(
     Giving those back keeps the peak near the size of the loaded weights alone.
     """
     page = memory.HUGE_PAGE
-    last_steps = [0] * (member.size // page)
-    for number, step in enumerate(steps):
-        for tensor in (tensors[each] for each in step if each in tensors):
-            start = tensor.ctypes.data - member.ctypes.data
-            for at in range(len(last_steps))[start // page : -(-(start + tensor.size) // page)]:
-                last_steps[at] = number
+    last_steps, base = [0] * (member.size // page), member.ctypes.data
+    last_uses = {x: n for n, step in enumerate(steps) for x in step if isinstance(x, str)}
+    for name in last_uses.keys() & tensors.keys():
+        start = tensors[name].ctypes.data - base
+        for at in range(len(last_steps))[start // page : -(-(start + tensors[name].size) // page)]:
+            last_steps[at] = max(last_steps[at], last_uses[name])
     parts: dict[int, list[Bytes]] = {}
     for at, number in enumerate(last_steps):
         parts.setdefault(number, []).append(member[at * page : (at + 1) * page])

@@ -11,7 +11,7 @@ from compiler.verification.verdict import _Verification
 from sdk.base.compare import quantiles, relative_error
 from sdk.package.reading import Package
 from sdk.package.recipe import Preprocess, Recipe
-from sdk.runtime.sessions.base import Session
+from sdk.runtime.weights import WeightLoader
 from tests.compiler.verification import networks
 from tests.support.graphs import Graph
 
@@ -87,13 +87,7 @@ def test_check_fails_a_blind_build_of_a_model_that_detects_nothing(
     done = command("check", tmp_path / "m.sight")
     assert done.status == 0
     assert "before the selection" in done.out
-    start = Session.__init__
-
-    def start_with_other_weights(session, variant):
-        np.frombuffer(variant.weights, np.uint8)[:] = 0
-        start(session, variant)
-
-    monkeypatch.setattr(Session, "__init__", start_with_other_weights)
+    monkeypatch.setattr(WeightLoader, "fill", lambda loader, threads: None)
     done = command("check", tmp_path / "m.sight")
     assert done.status == 1
     assert "disagrees" in done.err

@@ -157,14 +157,16 @@ def paired_product(
     window: Window2D,
     pixels: Sequence[Dim],
     epilogue: Epilogue,
+    gates: View | None = None,
 ) -> Kernel:
     """Build the kernel.
 
     The source is ``(*batch, height, width, channels)``, with a multiple of `STEP` channels. The
     output is ``(rows, filters)``, and its rows stand for the batch, height and width in ``pixels``.
+    The source is multiplied by ``gates``, which have its shape.
     """
     kernel = KernelBuilder(PAIRED_KERNEL, target)
-    band = _Band(kernel, plan, source, weights, window, pixels)
+    band = _Band(kernel, plan, source, weights, window, pixels, gates)
     _PairedProduct(kernel, plan, band, weights, epilogue).write()
     return kernel.finish()
 
@@ -180,9 +182,11 @@ class _Band:
         weights: PairedWeights,
         window: Window2D,
         pixels: Sequence[Dim],
+        gates: View | None,
     ) -> None:
         self.kernel, self.plan, self.window = kernel, plan, window
         self.source = kernel.bind(source)
+        self.gates = gates and kernel.bind(gates)
         self.channel_scales = kernel.bind(weights.channel_scales)
         self.has_adders = kernel.bind(weights.has_adders)
         self.pixels = [kernel.size(size) for size in pixels]
@@ -240,7 +244,10 @@ class _Band:
 
             def copy_vector(at: Index) -> Expr:
                 scale = self.channel_scales.load([start + at], STEP)
-                value = kernel.let(source.load([*batch, y, x, at], STEP) * scale)
+                value = source.load([*batch, y, x, at], STEP)
+                if self.gates:
+                    value = value * self.gates.load([*batch, y, x, at], STEP)
+                value = kernel.let(value * scale)
                 self.row.store(start + at, value)
                 return value
 

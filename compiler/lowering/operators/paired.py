@@ -23,7 +23,12 @@ from sdk.runtime.weights import HAS_ADDERS
 
 
 def try_paired(
-    lowering: Lowering, source: View, weights: View, window: Window2D, epilogue: Epilogue
+    lowering: Lowering,
+    source: View,
+    weights: View,
+    window: Window2D,
+    epilogue: Epilogue,
+    gates: View | None = None,
 ) -> bool:
     """Launch the paired product if it is faster, and return whether it did.
 
@@ -46,7 +51,9 @@ def try_paired(
         )
     prepared = PairedWeights(*(lowering.packed[key] for key in keys))
     pixels, rows = epilogue.output.shape[:-1], epilogue.with_views(views)
-    lowering.launch(paired_product(lowering.host, plan, source, prepared, window, pixels, rows))
+    lowering.launch(
+        paired_product(lowering.host, plan, source, prepared, window, pixels, rows, gates)
+    )
     return True
 
 

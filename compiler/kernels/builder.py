@@ -157,6 +157,15 @@ class KernelBuilder:
         loaded = value.value if isinstance(value, tirx.Broadcast) else value
         return value if isinstance(loaded, TensorLoad) else self.register(value).get()
 
+    def quotient(self, a: Index, b: Index) -> Index:
+        """Divide an index that is not negative, and round down.
+
+        The result is hidden from TVM's analyzer, which would spend minutes on a few of them.
+        """
+        if isinstance(a, int) and isinstance(b, int):
+            return a // b
+        return self.let(self._opaque(tirx.truncdiv(as_index(a), b)))
+
     def wrapping(self, operation: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
         """Return the operation for a model's own numbers, whose integers wrap on overflow.
 

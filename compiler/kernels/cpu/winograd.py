@@ -8,14 +8,19 @@ point of the transformed tile, called a *product*, is a matrix product over the 
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from compiler.graph.dims import Dim, ceil_div, estimate, is_static, round_up
-from compiler.kernels.builder import Kernel, KernelBuilder, product_of
+from compiler.kernels.builder import Kernel, KernelBuilder, nested, product_of
 from compiler.kernels.cpu.input_packing import expected_width
+from compiler.kernels.cpu.microkernel import multiply_add, unroll_factor, zeroed_tile
 from compiler.kernels.cpu.winograd_transforms import (
     MAX_POINTS,
     Algorithm,
+    Matrix,
     algorithm,
     transform_inputs,
     transform_outputs,
@@ -30,6 +35,7 @@ from compiler.kernels.expressions import (
     clamp,
     constant,
     equal,
+    maximum,
     minimum,
     reinterpret,
     splat,
@@ -38,18 +44,23 @@ from compiler.kernels.views import View
 from compiler.kernels.window import Window2D, WindowAxis, window_area
 from compiler.targets import Target
 
-# The rounding error allowed, as a multiple of direct convolution's. F(4x4, 3x3) has 4.8.
-_MAX_ERROR_GROWTH = 7.2
-_MAX_OUTPUTS = 6
+# The largest `error_growth`, where F(4x4, 3x3) has 4.8. Sums over more than this many channels
+# gather more error, and so are allowed less growth.
+_MAX_ERROR_GROWTH, _MANY_CHANNELS = 25, 256
+_MAX_OUTPUTS = 7
 _MAX_STRIDE = 2
 # Transformed weights may be this many times larger than the originals, or up to this many bytes.
 _MAX_GROWTH, _SMALL_BYTES = 4, 4 << 20
 
-# Costs are counted in vector multiply-adds.
-_INPUT_COST, _OUTPUT_COST = 3.5, 3.0
+# Costs are counted in vector multiply-adds. A transform loads and stores, and sums terms.
+_MOVE_COST, _TERM_COST = 0.8, 0.6
+# Direct convolution copies each vector of its input into a padded band.
+_PACKING_COST = 8
+# Storing a group's sums takes as long as multiplying this many channels.
+_STORE_CHANNELS = 3
 _WEIGHT_BYTES_PER_COST = {16: 3.0, 32: 3.0, 64: 5.0}
-# This is under 1, because a small gain is not worth larger weights and rounding errors.
-_DIRECT_COST = 0.92
+# Each unit of error growth must save this share of the time, so that small gains cost no accuracy.
+_ERROR_PRICE = 0.005
 
 
 @dataclass(frozen=True)
@@ -90,26 +101,38 @@ class WinogradPlan:
     def products(self) -> int:
         return self.axes[0].algorithm.products * self.axes[1].algorithm.products
 
+    @property
+    def filter_transform(self) -> Matrix:
+        """The matrix that turns a window's weights into those that the kernel reads."""
+        rows, columns = (axis.algorithm for axis in self.axes)
+        return np.kron(
+            rows.filter_transform[: rows.weights], columns.filter_transform[: columns.weights]
+        )
+
 
 def winograd_plans(
-    target: Target, source: View, output: View, window: Window2D
+    target: Target, source: View, output: View, window: Window2D, max_growth: float
 ) -> list[WinogradPlan]:
     """Return a plan for each usable tile shape, if any.
 
-    Both views are ``(batch, height, width, channels)``.
+    Both views are ``(batch, height, width, channels)``. ``max_growth`` is how many times larger
+    than the originals the model can afford its transformed weights to be.
     """
-    lanes = target.vector_bytes // source.itemsize
+    lanes, channels = target.vector_bytes // source.itemsize, source.shape[-1]
     dense = source.strides[-1] == 1 and source.dtype == "float32"
-    if not dense or min(source.shape[-1], output.shape[-1]) < lanes:
+    if not dense or min(channels, output.shape[-1]) < lanes:
         return []
-    bytes_per_product = source.shape[-1] * output.shape[-1] * source.itemsize
-    limit = max(_MAX_GROWTH * window_area(window), _SMALL_BYTES // bytes_per_product)
+    # Weights no larger than the layer's own tensors are few enough, whatever their growth.
+    tensor_bytes = (estimate(source.size) + estimate(output.size)) * source.itemsize
+    small = max(_SMALL_BYTES, tensor_bytes) // (channels * output.shape[-1] * source.itemsize)
+    max_weights = max(min(_MAX_GROWTH, max_growth) * window_area(window), small)
+    max_error = _MAX_ERROR_GROWTH * math.sqrt(min(_MANY_CHANNELS / channels, 1))
     return [
-        _plan(target, source.shape[-1], output, (rows, columns))
+        _plan(target, channels, output, (rows, columns))
         for rows, columns in itertools.product(*map(_tilings, window))
         if rows.outputs * columns.outputs > 1
-        and rows.algorithm.products * columns.algorithm.products <= limit
-        and rows.algorithm.error_growth * columns.algorithm.error_growth <= _MAX_ERROR_GROWTH
+        and rows.algorithm.weights * columns.algorithm.weights <= max_weights
+        and rows.algorithm.error_growth * columns.algorithm.error_growth <= max_error
     ]
 
 
@@ -119,7 +142,9 @@ def direct_cost(target: Target, source: View, output: View, window: Window2D) ->
     pixels = max(estimate(batch), 1) * expected_width(height) * expected_width(width)
     vectors = ceil_div(filters * source.itemsize, target.vector_bytes)
     weights = window_area(window) * source.shape[-1] * vectors
-    return _cost_with_weight_traffic(target, weights * pixels * _DIRECT_COST, weights, 1)
+    inputs = pixels * window[0].stride * window[1].stride * source.shape[-1] * source.itemsize
+    packing = _PACKING_COST * inputs / target.vector_bytes
+    return _cost_with_weight_traffic(target, weights * pixels + packing, weights, 1)
 
 
 def _tilings(window_axis: WindowAxis) -> list[TiledAxis]:
@@ -146,14 +171,16 @@ def _plan(
         tiles, vectors = shape
         # With a dynamic tile count, half of the last group is unused on average.
         groups = ceil_div(count, tiles) if is_static(output.size) else count / tiles + 0.5
-        step = max(tiles * vectors, tiles + vectors, 9) + 0.16 * tiles + 0.5 * vectors + 0.4
+        step = max(tiles * vectors, 1.2 * (tiles + vectors), 9) + 0.16 * tiles + 0.5 * vectors + 0.4
         return float(groups * ceil_div(filter_vectors, vectors) * step)
 
     free = target.vector_registers - (1 if target.has_fma else 2)
     shapes = itertools.product(range(1, 15), range(1, 5))
     tiles, vectors = min(((t, v) for t, v in shapes if (t + 1) * v <= free), key=step_cost)
 
-    weights = products * channels * ceil_div(filter_vectors, vectors) * vectors
+    weights = (
+        rows.weights * columns.weights * channels * ceil_div(filter_vectors, vectors) * vectors
+    )
     group_bytes = products * tiles * (channels + lanes * vectors) * output.itemsize
     stays_cached = weights * target.vector_bytes <= target.l2_bytes // 2
     groups = (
@@ -161,12 +188,22 @@ def _plan(
     )
     groups = min(groups, ceil_div(count, tiles))
 
-    inputs = (rows.inputs + rows.products) * columns.products * ceil_div(channels, lanes)
-    outputs = (rows.products + rows.outputs) * columns.products * filter_vectors
-    work = products * channels * step_cost((tiles, vectors))
+    inputs = _transform_cost(columns.input_transform, rows.input_transform)
+    outputs = _transform_cost(rows.output_transform, columns.output_transform)
+    work = products * (channels + _STORE_CHANNELS) * step_cost((tiles, vectors))
     cost = _cost_with_weight_traffic(target, work, weights, ceil_div(count, tiles * groups))
-    cost += count * (inputs * _INPUT_COST + outputs * _OUTPUT_COST)
+    cost += count * (inputs * ceil_div(channels, lanes) + outputs * filter_vectors)
+    cost *= 1 + _ERROR_PRICE * rows.error_growth * columns.error_growth
     return WinogradPlan(axes, lanes, vectors, tiles, groups, cost)
+
+
+def _transform_cost(first: Matrix, second: Matrix) -> float:
+    """Return the cost of transforming a tile of vectors along one axis, and then the other."""
+
+    def one_line(matrix: Matrix) -> float:
+        return _MOVE_COST * sum(matrix.shape) + _TERM_COST * int(np.count_nonzero(matrix.round(9)))
+
+    return float(one_line(first) * second.shape[1] + one_line(second) * first.shape[0])
 
 
 def _cost_with_weight_traffic(target: Target, work: float, vectors: int, passes: int) -> float:
@@ -187,11 +224,45 @@ def winograd_convolution(
     """Build the kernel.
 
     Source and output are ``(batch, height, width, channels)``, and the transformed weights are
-    ``(panels, products, channels, panel)``.
+    ``(panels, rows of the plan's filter transform, channels, panel)``.
     """
     kernel = KernelBuilder(WINOGRAD_KERNEL, target)
     _Winograd(kernel, plan, source, weights, epilogue).write()
     return kernel.finish()
+
+
+@dataclass(frozen=True)
+class _Tasks:
+    """The tasks that threads share: each block with each panel.
+
+    Blocks may differ by a group, so the threads split the groups evenly, not the tasks.
+    """
+
+    kernel: KernelBuilder
+    # Both are at least 1, as they are divisors.
+    groups: Index
+    blocks: Index
+    panels: int
+
+    @staticmethod
+    def of(kernel: KernelBuilder, groups: Index, max_groups: int, panels: int) -> _Tasks:
+        groups = kernel.let(maximum(groups, 1))
+        return _Tasks(kernel, groups, kernel.let(ceil_div(groups, max_groups)), panels)
+
+    def groups_of(self, block: Index) -> tuple[Index, Index]:
+        """Return a block's first group and the next block's."""
+        start, stop = (
+            self.kernel.quotient(at * self.groups, self.blocks) for at in (block, block + 1)
+        )
+        return start, stop
+
+    def nearest(self, position: Index) -> Index:
+        """Return the task that starts nearest to a position, counted in groups times panels."""
+        group = self.kernel.quotient(position, self.panels)
+        block = self.kernel.quotient((group + 1) * self.blocks - 1, self.groups)
+        start, stop = self.groups_of(block)
+        into = position - start * self.panels + (stop - start) // 2
+        return self.kernel.let(block * self.panels + self.kernel.quotient(into, stop - start))
 
 
 class _Winograd:
@@ -229,13 +300,13 @@ class _Winograd:
         kernel, plan = self.kernel, self.plan
         tiles = kernel.let(product_of(self.grid))
         groups = kernel.let(ceil_div(tiles, plan.tiles))
-        blocks = kernel.let(ceil_div(groups, plan.groups))
-        counts = [blocks, ceil_div(self.filters, plan.panel)]
-        with kernel.share(product_of(counts), self.work) as (first_task, tasks):
+        tasks = _Tasks.of(kernel, groups, plan.groups, ceil_div(self.filters, plan.panel))
+        with kernel.share(groups * tasks.panels, self.work) as (position, length):
             self._allocate()
-            with kernel.loop(tasks, first_task) as task:
-                block, panel = kernel.unravel(task, counts)
-                start, stop = (kernel.let(at * groups // blocks) for at in (block, block + 1))
+            first_task = tasks.nearest(position)
+            with kernel.loop(tasks.nearest(position + length) - first_task, first_task) as task:
+                block, panel = kernel.unravel(task, [tasks.blocks, tasks.panels])
+                start, stop = tasks.groups_of(block)
                 first_tile = kernel.let(start * plan.tiles)
                 # A thread's tasks are consecutive, so a block is transformed once for all panels.
                 with (
@@ -244,8 +315,9 @@ class _Winograd:
                 ):
                     # Unused slots repeat the last tile, as stale data could be slow subnormals.
                     self._transform_inputs(minimum(first_tile + slot, tiles - 1), slot)
-                with kernel.loop(plan.products) as product, kernel.loop(stop - start) as group:
-                    self._multiply(panel, product, group)
+                counts = self.rows.products, self.columns.products, stop - start
+                with nested(kernel, counts) as (row, column, group):
+                    self._multiply(panel, row, column, group)
                 with kernel.loop(minimum(stop * plan.tiles, tiles) - first_tile) as slot:
                     self._transform_sums(first_tile + slot, slot, panel)
 
@@ -331,35 +403,27 @@ class _Winograd:
         bit = as_index(int(condition)) if isinstance(condition, bool) else condition
         return self.kernel.let(splat(0 - cast(bit, "int32"), self.plan.lanes))
 
-    def _multiply(self, panel: Index, product: Index, group: Index) -> None:
+    def _multiply(self, panel: Index, row: Index, column: Index, group: Index) -> None:
         """Accumulate one product of one group of tiles over all input channels."""
-        kernel, plan = self.kernel, self.plan
-        lanes = plan.lanes
-        zero = constant(0, "float32", lanes)
-        accumulators = [
-            [kernel.register(zero) for _ in range(plan.vectors)] for _ in range(plan.tiles)
-        ]
+        kernel, plan, unroll = self.kernel, self.plan, unroll_factor(self.channels)
+        product = kernel.let(row * self.columns.products + column)
         inputs = kernel.let(product * self.input_plane + group * (plan.tiles * self.input_pitch))
-        weights = kernel.let(self.weights.offset_of([panel, product, 0, 0]))
-        unroll = next(count for count in (4, 3, 2, 1) if self.channels % count == 0)
+        row, column = minimum(row, self.rows.weights - 1), minimum(column, self.columns.weights - 1)
+        matrix = kernel.let(row * self.columns.weights + column)
+        weights = kernel.let(self.weights.offset_of([panel, matrix, 0, 0]))
+        accumulators = zeroed_tile(kernel, "float32", plan.tiles, plan.vectors, plan.lanes)
         with kernel.loop(self.channels // unroll) as iteration:
             self._prefetch(weights, group * self.channels + iteration * unroll, unroll)
             first_input = kernel.let(inputs + iteration * unroll)
             first_weight = kernel.let(weights + iteration * (unroll * plan.panel))
             for channel in range(unroll):
-                row = [
-                    kernel.let(self.weights.memory.load(first_weight + at, lanes))
-                    for at in range(channel * plan.panel, (channel + 1) * plan.panel, lanes)
-                ]
-                for tile, registers in enumerate(accumulators):
-                    value = self.inputs.load(first_input + (tile * self.input_pitch + channel))
-                    value = kernel.let(splat(value, lanes))
-                    for register, weight in zip(registers, row, strict=True):
-                        register.set(value * weight + register.get())
+                places = range(channel, plan.tiles * self.input_pitch, self.input_pitch)
+                values = [self.inputs.load(first_input + at) for at in places]
+                start = first_weight + channel * plan.panel
+                multiply_add(kernel, accumulators, values, self.weights.memory, start)
         sums = kernel.let(product * self.sum_plane + group * (plan.tiles * plan.panel))
-        for tile, registers in enumerate(accumulators):
-            for vector, register in enumerate(registers):
-                self.sums.store(sums + (tile * plan.panel + vector * lanes), register.get())
+        for number, register in enumerate(itertools.chain(*accumulators)):
+            self.sums.store(sums + number * plan.lanes, register.get())
 
     def _prefetch(self, weights: Index, steps_done: Index, unroll: int) -> None:
         """Prefetch the next product's weights, spread evenly over the groups of this block."""

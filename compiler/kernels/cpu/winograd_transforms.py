@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.polynomial import polynomial
@@ -26,6 +26,9 @@ _POINTS = {
     6: (0.25, -0.25, 0.875, -0.875, 1.75, -1.75),
     7: (0, 0.5, -0.5, 1, -1, 2, -2),
     8: (0.25, -0.25, 0.625, -0.625, 1.125, -1.125, 2, -2),
+    9: (0, 0.375, -0.375, 0.875, -0.875, 1.25, -1.25, 2.375, -2.375),
+    10: (0.25, -0.25, 0.625, -0.625, 0.875, -0.875, 1.375, -1.375, 2.625, -2.625),
+    11: (0, 0.375, -0.375, 0.625, -0.625, 1, -1, 1.5, -1.5, 2.875, -2.875),
 }
 MAX_POINTS = max(_POINTS) + 1
 
@@ -53,7 +56,16 @@ class Algorithm:
     def inputs(self) -> int:
         return int(self.input_transform.shape[1])
 
-    @property
+    @cached_property
+    def weights(self) -> int:
+        """How many transformed weights differ. Any further products share the last of them.
+
+        With stride 2, the middle one of three weights is not transformed, and meets every output.
+        """
+        rows = self.filter_transform
+        return next(n for n in range(1, len(rows) + 1) if (rows[n - 1 :] == rows[-1]).all())
+
+    @cached_property
     def error_growth(self) -> float:
         """The rounding error on random data, as a multiple of direct convolution's."""
         power = np.square(self.filter_transform).sum(1) * np.square(self.input_transform).sum(1)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from compiler.graph.values import kind_of, operand
 from compiler.kernels.cpu.paired_product import PAIRED_KERNEL
 from compiler.kernels.cpu.winograd import (
     WINOGRAD_KERNEL,
@@ -16,10 +17,13 @@ from compiler.kernels.cpu.winograd import (
 )
 from compiler.kernels.epilogue import Epilogue
 from compiler.kernels.views import View
-from compiler.kernels.window import Window2D
+from compiler.kernels.window import Window2D, window_area
 from compiler.lowering.context import Lowering
 from compiler.lowering.packing import pack_panels
 from compiler.lowering.program import Program, all_kernels
+
+# Transformed weights may add this much to a loaded model, or a quarter of the originals if more.
+_SPARE_BYTES, _SPARE_SHARE = 250e6, 0.25
 
 
 def try_winograd(
@@ -30,7 +34,9 @@ def try_winograd(
     Weights are ``(1, filters, channels, rows, columns)``.
     """
     target, rank = lowering.host, lowering.schedule.winograd
-    plans = winograd_plans(target, source, epilogue.output, window)
+    if window_area(window) == 1:
+        return False
+    plans = winograd_plans(target, source, epilogue.output, window, _max_growth(lowering))
     known = lowering.array(weights) if plans else None
     if rank is None or known is None or needs_direct(known):
         return False
@@ -38,11 +44,21 @@ def try_winograd(
     candidates = sorted([None, *plans], key=lambda plan: plan.cost if plan else direct)
     plan = candidates[min(rank, len(candidates) - 1)]
     if plan is not None:
-        matrix = np.kron(*(axis.algorithm.filter_transform for axis in plan.axes))
+        matrix = plan.filter_transform
         packed = pack_panels(lowering, weights.transpose((1, 2, 3, 4)), plan.panel, None, matrix)
         packed = packed.split(1, (len(matrix), source.shape[-1]))
         lowering.launch(winograd_convolution(target, plan, source, packed, epilogue))
     return plan is not None
+
+
+def _max_growth(lowering: Lowering) -> float:
+    """Return the factor by which every layer's weights may grow within the model's spare bytes."""
+    graph = lowering.group.nodes[0].graph
+    assert graph is not None
+    weights = {operand(node, 1) for node in graph if kind_of(node) in ("Conv", "ConvTranspose")}
+    tensors = (value.const_value for value in weights if value.const_value is not None)
+    size = sum(each.nbytes for each in tensors if set(each.shape[2:]) != {1})
+    return 1 + max(_SPARE_BYTES / max(size, 1), _SPARE_SHARE)
 
 
 def uses_winograd(program: Program) -> bool:

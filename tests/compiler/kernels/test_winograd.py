@@ -8,11 +8,14 @@ import pytest
 from compiler import compile_model
 from compiler.kernels.cpu.winograd_transforms import MAX_POINTS, algorithm
 from compiler.lowering import context
+from compiler.lowering.graph import lower_graph
 from compiler.lowering.operators import winograd as lowered
 from compiler.lowering.schedules import Schedule
+from compiler.targets import TARGETS
 from sdk import load_model
 from tests.compiler.operators.draws import between, chance, pick
 from tests.compiler.operators.running import compile_and_run, require_target
+from tests.compiler.passes.checks import simplify_only
 from tests.support.graphs import Graph, mismatches, run_onnxruntime
 
 WINDOWS = [(3, 3), (3, 3), (3, 3), (5, 5), (1, 7), (7, 1), (1, 3), (3, 1), (2, 2), (4, 3), (7, 7)]
@@ -58,7 +61,7 @@ def random_layer(g, x, channels):
 
 def test_every_algorithm_filters_as_numpy_does():
     random = np.random.default_rng(0)
-    for outputs, kernel_size, stride in itertools.product(range(1, 7), range(1, 8), (1, 2)):
+    for outputs, kernel_size, stride in itertools.product(range(1, 8), range(1, 8), (1, 2)):
         if outputs - (-kernel_size // stride) - 1 <= MAX_POINTS:
             way = algorithm(outputs, kernel_size, stride)
             inputs, weights = random.normal(size=way.inputs), random.normal(size=kernel_size)
@@ -66,6 +69,9 @@ def test_every_algorithm_filters_as_numpy_does():
                 (way.filter_transform @ weights) * (way.input_transform @ inputs)
             )
             np.testing.assert_allclose(actual, np.correlate(inputs, weights)[::stride], atol=1e-11)
+            assert (
+                way.filter_transform[way.weights :] == way.filter_transform[way.weights - 1]
+            ).all()
 
 
 @pytest.mark.parametrize(
@@ -128,6 +134,28 @@ def test_it_is_chosen_where_there_are_enough_pixels_for_the_weights(tmp_path, pl
     actual = compile_and_run(g.model(), g.feeds, tmp_path)
     assert len(plans) == 1
     assert not mismatches(g.model(), actual, run_onnxruntime(g.model(), g.feeds), 2e-5)
+
+
+def test_products_share_the_middle_weight_of_a_strided_window(tmp_path, plans):
+    g = Graph()
+    x = g.Transpose(g.input(1, 41, 57, 64), perm=[0, 3, 1, 2])
+    g.output(g.Conv(x, g.weights(64, 64, 3, 3), pads=[1] * 4, strides=[2, 2]))
+    actual = compile_and_run(g.model(), g.feeds, tmp_path, threads=3)
+    (plan,) = plans
+    assert len(plan.filter_transform) < plan.products / 2
+    assert not mismatches(g.model(), actual, run_onnxruntime(g.model(), g.feeds), 2e-5)
+
+
+def test_transformed_weights_stay_within_the_models_spare_memory(monkeypatch, plans):
+    g = Graph()
+    x = g.Transpose(g.input(1, 14, 14, 256), perm=[0, 3, 1, 2])
+    g.output(g.Conv(x, g.weights(512, 256, 3, 3), pads=[1] * 4))
+    graph, size = simplify_only(g), 512 * 256 * 9 * 4
+    for spare in (3 * size, size):
+        monkeypatch.setattr(lowered, "_SPARE_BYTES", spare)
+        lower_graph(graph, TARGETS["x86-64-v3"])
+    roomy, tight = (len(plan.filter_transform) / 9 for plan in plans)
+    assert tight <= 2 < roomy <= 4
 
 
 def test_sums_of_whole_numbers_stay_exact(tmp_path):

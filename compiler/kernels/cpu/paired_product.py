@@ -353,25 +353,21 @@ class _PairedProduct:
             self.sums = kernel.scratch(_FLOAT, waiting * plan.panel)
             with kernel.loop(tasks, first_task) as task:
                 number, panel = kernel.unravel(task, [bands, panels])
-                first, stop = (self._quotient(n * tiles, bands) for n in (number, number + 1))
+                first, stop = (kernel.quotient(n * tiles, bands) for n in (number, number + 1))
                 top = kernel.let(first * plan.rows)
                 rows = kernel.let(minimum(stop * plan.rows, height) - top)
                 # A thread's tasks are consecutive, so it packs a band once for all panels.
                 with kernel.when(equal(minimum(panel, task - first_task), 0)):
                     band.pack(top, rows)
-                share = self._quotient(STEP * plan.panel - 1, stop - first) + 1
+                share = kernel.quotient(STEP * plan.panel - 1, stop - first) + 1
                 with kernel.loop(band.chunks) as chunk:
                     self._block(_Block(top, rows, panel, chunk, share))
 
     def _count_bands(self, height: Index) -> Index:
         """Give each thread whole bands while they stay tall enough, so rows are packed once."""
         threads, needed = self.kernel.threads, as_index(ceil_div(height, self.plan.band))
-        even = self._quotient(needed + threads - 1, threads) * threads
+        even = self.kernel.quotient(needed + threads - 1, threads) * threads
         return self.kernel.let(maximum(minimum(even, as_index(height // _MIN_ROWS)), needed))
-
-    def _quotient(self, a: Index, b: Index) -> Index:
-        # The register hides the quotient from TVM's analyzer, which would spend minutes on it.
-        return self.kernel.let(self.kernel.register(tirx.truncdiv(as_index(a), b)).get())
 
     def _block(self, block: _Block) -> None:
         kernel, plan = self.kernel, self.plan

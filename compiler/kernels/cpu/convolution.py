@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tvm import tirx
-
 from compiler.graph.dims import Dim, ceil_div, is_static
 from compiler.kernels.builder import Kernel, KernelBuilder, nested, product_of
 from compiler.kernels.cpu.convolution_plan import ConvolutionPlan
@@ -74,11 +72,8 @@ class _Partition:
         if isinstance(self.parts, int) and self.parts == 1:
             return 0, self.length
         units = ceil_div(self.length, self.unit)
-        # The register hides the quotients from TVM's analyzer, which would spend minutes on them.
         start, stop = (
-            kernel.let(kernel.register(tirx.truncdiv(as_index(n * units), self.parts)).get())
-            * self.unit
-            for n in (number, number + 1)
+            kernel.quotient(n * units, self.parts) * self.unit for n in (number, number + 1)
         )
         return start, kernel.let(minimum(stop, self.length) - start)
 

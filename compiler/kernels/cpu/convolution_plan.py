@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from compiler.graph.dims import Dim, estimate, is_static, product
 from compiler.kernels.cpu.input_packing import BandAxis, plan_band
+from compiler.kernels.cpu.microkernel import fits_in_registers
 from compiler.kernels.views import View
 from compiler.kernels.window import POINTWISE, Window2D, window_area
 from compiler.targets import Target
@@ -131,14 +132,13 @@ def _choose_tile(target: Target, width: Dim, filter_vectors: int) -> tuple[int, 
         last = vectors if rest and not _trims_last_panel(filter_vectors, vectors) else rest
         return whole * row_cycles(pixels, vectors) + (row_cycles(pixels, last) if last else 0)
 
-    # One register holds the input value; without FMA another holds each product.
-    free = target.vector_registers - (1 if target.has_fma else 2)
     max_pixels = min(max(width, 1), _MAX_TILE_PIXELS) if is_static(width) else 8
     tiles = [
         (pixels, vectors)
         for vectors in range(1, min(filter_vectors, _MAX_TILE_VECTORS) + 1)
         for pixels in range(1, max_pixels + 1)
-        if (pixels + 1) * vectors <= free and (vectors > 1 or pixels <= _MAX_THIN_TILE_PIXELS)
+        if fits_in_registers(target, pixels, vectors)
+        and (vectors > 1 or pixels <= _MAX_THIN_TILE_PIXELS)
     ]
     return min(tiles, key=cycles)
 

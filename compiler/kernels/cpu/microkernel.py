@@ -11,12 +11,22 @@ from compiler.graph.dims import ceil_div, is_static
 from compiler.kernels.builder import KernelBuilder
 from compiler.kernels.expressions import Expr, Index, constant, lanes_of, splat
 from compiler.kernels.memory import Memory, Register, Tensor
+from compiler.targets import Target
 
 _CACHE_LINE = 64
 # The most cache lines to prefetch in one iteration. Beyond it, memory bandwidth is the limit.
 _MAX_LINES = 16
 
 Accumulators = list[list[Register]]
+
+
+def fits_in_registers(target: Target, pixels: int, vectors: int) -> bool:
+    """Return whether `multiply_add` runs on a tile of this shape without spilling."""
+    registers = target.vector_registers
+    # One register holds the input value; without FMA another holds each product. With more than
+    # 16 registers, LLVM loads several steps ahead, and spills accumulators to make room for that.
+    spare = 4 if registers > 16 else 1 if target.has_fma else 2
+    return (pixels + 1) * vectors <= registers - spare and pixels * vectors <= registers * 3 // 4
 
 
 def zeroed_tile(

@@ -16,7 +16,12 @@ import numpy as np
 from compiler.graph.dims import Dim, ceil_div, estimate, is_static, round_up
 from compiler.kernels.builder import Kernel, KernelBuilder, nested, product_of
 from compiler.kernels.cpu.input_packing import expected_width
-from compiler.kernels.cpu.microkernel import multiply_add, unroll_factor, zeroed_tile
+from compiler.kernels.cpu.microkernel import (
+    fits_in_registers,
+    multiply_add,
+    unroll_factor,
+    zeroed_tile,
+)
 from compiler.kernels.cpu.winograd_transforms import (
     MAX_POINTS,
     Algorithm,
@@ -174,9 +179,10 @@ def _plan(
         step = max(tiles * vectors, 1.2 * (tiles + vectors), 9) + 0.16 * tiles + 0.5 * vectors + 0.4
         return float(groups * ceil_div(filter_vectors, vectors) * step)
 
-    free = target.vector_registers - (1 if target.has_fma else 2)
     shapes = itertools.product(range(1, 15), range(1, 5))
-    tiles, vectors = min(((t, v) for t, v in shapes if (t + 1) * v <= free), key=step_cost)
+    tiles, vectors = min(
+        (shape for shape in shapes if fits_in_registers(target, *shape)), key=step_cost
+    )
 
     weights = (
         rows.weights * columns.weights * channels * ceil_div(filter_vectors, vectors) * vectors

@@ -18,7 +18,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from compiler.errors import UnsupportedFormError
-from compiler.graph.dims import ceil_div, is_static, product
+from compiler.graph.dims import ceil_div, estimate, is_static, product
 from compiler.graph.values import attribute, constant_of, kind_of, optional_operand
 from compiler.kernels.builder import KernelBuilder
 from compiler.kernels.cpu.convolution import convolution
@@ -31,7 +31,7 @@ from compiler.kernels.portable.dispatch import depthwise_convolution
 from compiler.kernels.views import View, collapse
 from compiler.kernels.window import POINTWISE, Window2D, WindowAxis
 from compiler.lowering.context import Lowering
-from compiler.lowering.operators.excitation import gated_panels, take_gates
+from compiler.lowering.operators.excitation import multiplied, take_gates
 from compiler.lowering.operators.paired import try_paired
 from compiler.lowering.operators.registry import lowers
 from compiler.lowering.operators.separable import try_separable
@@ -165,14 +165,20 @@ def launch_direct(
         if source.rank == batch + 2:
             source, *views = (view.insert_axis(batch) for view in (source, *views))
         epilogue = epilogue.with_views(views)
-    if gates is None and any(
-        attempt(lowering, source, weights, window, epilogue) for attempt in (_try_gpu, try_paired)
-    ):
+    if _try_gpu(lowering, source, weights, window, epilogue):
         return
+    gates = gates and gates.insert_axis(1).insert_axis(1).broadcast(source.shape)
+    if try_paired(lowering, source, weights, window, epilogue, gates):
+        # That kernel gains more than fusion with a depthwise layer would.
+        lowering.fusion_chains.pop(lowering.group.output, None)
+        return
+    if gates and estimate(product(source.shape[1:-1])) < epilogue.output.shape[-1]:
+        # The image is smaller than the weights, so it is the cheaper one to gate.
+        source, gates = multiplied(lowering, source, gates), None
     plan = plan_convolution(lowering.host, source, epilogue.output, window)
     packed = pack_panels(lowering, weights, plan.panel, plan.chunk)
-    if gates is not None:
-        packed = gated_panels(lowering, packed, gates)
+    if gates:
+        packed = multiplied(lowering, packed, gates.transpose((0, 3)).insert_axis(1).insert_axis(3))
     while packed.rank < source.rank:
         packed = packed.insert_axis(batch)
     packed = lowering.broadcast(packed, (*source.shape[:-3], *packed.shape[-3:]))

@@ -2,7 +2,7 @@
 
 The *squeeze* averages each channel. A depthwise kernel averages each row as it writes it, so only
 those means remain to be averaged. The *excitation* multiplies each channel by a gate. A pointwise
-convolution that follows can multiply its weights by the gates instead.
+convolution that follows applies the gates instead, to its weights or as it packs its input.
 """
 
 from __future__ import annotations
@@ -22,9 +22,6 @@ from compiler.kernels.window import POINTWISE, Window2D
 from compiler.lowering.context import Lowering
 from compiler.lowering.fusion import FusionGroup, has_one_reader
 from compiler.lowering.operators.windows import channels_last, pads_of
-
-# Gating the weights pays if the image has this many times as many elements.
-_MIN_PIXELS_PER_FILTER = 1
 
 
 @dataclass(frozen=True)
@@ -81,7 +78,7 @@ def source_to_average(lowering: Lowering, node: ir.Node) -> View:
 def take_gates(
     lowering: Lowering, node: ir.Node, weights: View, window: Window2D, epilogue: Epilogue
 ) -> GatedImage | None:
-    """Remove the kernel that gates a Conv's input if that pays, and return its operands.
+    """Remove the kernel that gates a Conv's input, if there is one, and return its operands.
 
     Weights are ``(groups, filters, channels, rows, columns)``.
     """
@@ -89,14 +86,13 @@ def take_gates(
     made = lowering.fusion_chains.get(value)
     if not isinstance(made, FusionGroup) or [each.op_type for each in made.nodes] != ["Mul"]:
         return None
-    product, (groups, filters, channels) = lowering.view(value), weights.shape[:3]
+    product, (groups, _, channels) = lowering.view(value), weights.shape[:3]
     batch, height, width, _ = epilogue.output.shape
     if not (
         has_one_reader(value)
         and (groups, window) == (1, POINTWISE)
         and product.shape == (batch, channels, height, width)
         and product.size != 0
-        and estimate(height * width) >= _MIN_PIXELS_PER_FILTER * filters
     ):
         return None
     views = (lowering.view(each) for each in operands(made.nodes[0]))
@@ -108,11 +104,11 @@ def take_gates(
     return GatedImage(channels_last(source), gates.transpose((0, 1)))
 
 
-def gated_panels(lowering: Lowering, packed: View, gates: View) -> View:
-    """Multiply ``(1, panels, channels, panel)`` weights by the gates of each image in a batch."""
-    gated = View.allocate(packed.dtype, (gates.shape[0], *packed.shape[1:]))
-    factors = packed, gates.insert_axis(1).insert_axis(3)
-    lowering.write(Epilogue(gated, tuple(f.broadcast(gated.shape) for f in factors), _product))
+def multiplied(lowering: Lowering, tensor: View, gates: View) -> View:
+    """Return the product of an image or packed weights with the gates of each image in a batch."""
+    gated = View.allocate(tensor.dtype, (gates.shape[0], *tensor.shape[1:]))
+    factors = tensor.broadcast(gated.shape), gates.broadcast(gated.shape)
+    lowering.write(Epilogue(gated, factors, _product))
     return gated
 
 

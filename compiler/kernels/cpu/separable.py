@@ -25,7 +25,7 @@ from compiler.kernels.cpu.microkernel import (
     zeroed_tile,
 )
 from compiler.kernels.cpu.separable_plan import Block, SeparablePlan, Tile, ring_rows
-from compiler.kernels.epilogue import INTERLEAVED_VECTORS, EpilogueEvaluator, EpilogueWriter
+from compiler.kernels.epilogue import EpilogueEvaluator, EpilogueWriter
 from compiler.kernels.expressions import (
     Expr,
     Index,
@@ -42,6 +42,8 @@ from compiler.kernels.views import View
 from compiler.kernels.window import window_area
 from compiler.targets import Target
 
+# This many vectors go through an activation together, to hide its latency.
+_INTERLEAVED_VECTORS = 8
 _DTYPE = "float32"
 
 
@@ -294,12 +296,20 @@ class _Separable:
         self, epilogue: EpilogueEvaluator, indices: Sequence[list[Index]], results: Sequence[Expr]
     ) -> Iterator[Expr]:
         """Apply an epilogue to a tile, a few vectors at a time."""
-        start = 0
-        while left := len(results) - start:
-            # LLVM compares a vector whose length is not a power of two one lane at a time.
-            stop = start + min(INTERLEAVED_VECTORS, 1 << left.bit_length() - 1)
-            yield from epilogue.values(indices[start:stop], results[start:stop], self.plan.lanes)
-            start = stop
+        count = len(results)
+        step = ceil_div(count, ceil_div(count, _INTERLEAVED_VECTORS))
+        for start in range(0, count, step):
+            chosen = range(start, min(start + step, count))
+            # LLVM compares a vector whose length is not a power of two one lane at a time, so the
+            # last result is repeated. It drops the unused repeats again.
+            padded = [
+                *chosen,
+                *[chosen[-1]] * ((1 << (len(chosen) - 1).bit_length()) - len(chosen)),
+            ]
+            values = epilogue.values(
+                [indices[n] for n in padded], [results[n] for n in padded], self.plan.lanes
+            )
+            yield from values[: len(chosen)]
 
     # The depthwise layer.
 

@@ -34,6 +34,7 @@ from compiler.kernels.expressions import (
     clamp,
     constant,
     equal,
+    maximum,
     minimum,
     splat,
 )
@@ -85,7 +86,7 @@ class _Panel:
 
 
 class _Separable:
-    """Writes the loops. Outermost first: image, strip, group, band, panel, row, vector, tile."""
+    """Writes the loops. Outermost first: image, section, strip, group, band, panel, row."""
 
     def __init__(
         self, kernel: KernelBuilder, plan: SeparablePlan, block: Block, row_means: View | None
@@ -116,21 +117,36 @@ class _Separable:
     def write(self) -> None:
         kernel, plan = self.kernel, self.plan
         batch, height, width, _ = self.writer.output.shape
-        counts = [batch, ceil_div(width, plan.strip), ceil_div(self.panels, plan.group), height]
+        strips, groups = ceil_div(width, plan.strip), ceil_div(self.panels, plan.group)
+        sections, tall = self._sections(batch, height) if groups > 1 else (1, height)
+        counts = [batch, sections, strips, groups, tall]
         with kernel.share(product_of(counts), self.work) as (first_task, tasks):
             self._allocate()
             next_task, stop = kernel.register(first_task), kernel.let(first_task + tasks)
             with kernel.loop_while(next_task.get() < stop):
                 task = kernel.let(next_task.get())
-                image, strip, group, top = kernel.unravel(task, counts)
-                rows = kernel.let(minimum(minimum(height - top, stop - task), plan.band))
+                image, section, strip, group, row = kernel.unravel(task, counts)
+                top = kernel.let(section * tall + row)
+                rows = kernel.let(minimum(minimum(tall - row, stop - task), plan.band))
                 next_task.set(task + rows)
+                rows = kernel.let(clamp(height - top, 0, rows))
                 outputs = Patch([image], top, rows, *kernel.even_block_of(strip, plan.strip, width))
-                is_first = equal(minimum(top, task - first_task), 0)
+                is_first = equal(minimum(row, task - first_task), 0)
                 band = self._band(strip, outputs, is_first)
-                with kernel.when(equal(task, first_task) if _is(counts[1], 1) else is_first):
+                with kernel.when(equal(task, first_task) if _is(strips, 1) else is_first):
                     self._clear_margins(band)
-                self._compute(band, group)
+                with kernel.when(rows > 0):
+                    self._compute(band, group)
+
+    def _sections(self, batch: Index, height: Index) -> tuple[Index, Index]:
+        """Return the number of sections in an image, and the rows of each."""
+        kernel, most = self.kernel, height // self.plan.section
+        if isinstance(most, int) and most <= 1:
+            return 1, height
+        wanted = tirx.truncdiv(kernel.threads + batch - 1, as_index(maximum(batch, 1)))
+        sections = kernel.let(maximum(minimum(wanted, most), 1))
+        # The register hides the quotient from TVM's analyzer, which would spend minutes on it.
+        return sections, kernel.let(kernel.register(tirx.truncdiv(height + sections - 1, sections)).get())
 
     def _allocate(self) -> None:
         kernel, plan = self.kernel, self.plan
@@ -240,7 +256,7 @@ class _Separable:
         kernel, tile, lanes = self.kernel, self.plan.expand_tile, self.plan.lanes
         inputs = band.inputs
         tiles = kernel.let(ceil_div(inputs.height * inputs.width, tile.pixels))
-        typical_tiles = max(self.plan.band * self.plan.strip // tile.pixels, 1)
+        typical_tiles = max(min(self.plan.band, self.plan.section) * self.plan.strip // tile.pixels, 1)
         with kernel.loop(tiles) as number:
             first = kernel.let(number * tile.pixels)
 
@@ -318,7 +334,7 @@ class _Separable:
         kernel, plan, outputs = self.kernel, self.plan, band.outputs
         pixels, width = plan.depthwise_pixels, outputs.width
         y, channel = kernel.let(outputs.top + row), kernel.let(panel.channel + vector * plan.lanes)
-        done, steps = row * self.vectors + vector, plan.band * self.vectors
+        done, steps = row * self.vectors + vector, min(plan.band, plan.section) * self.vectors
         self._prefetch_next(self.filters, panel, done, steps)
         # Only the pixels from here on can lie beyond the row's end.
         always_inside = (width - 1) % pixels + 1 if isinstance(width, int) else 1

@@ -2,6 +2,8 @@
 
 - A *panel* is the channels of one register tile of the expansion.
 - A *group* is the panels that move down the image together.
+- A *section* is a thread's rows. Threads split an image by rows, as most layers do, so that each
+  finds its input in its own cache. If sections would be too small, threads split the groups instead.
 - A *strip* is a range of output columns, which is computed from top to bottom.
 - A *band* is the output rows of one step down a strip.
 """
@@ -40,6 +42,8 @@ _WHOLE_IMAGE_CACHES = 2.25
 _MAX_PLANES = 32
 _MIN_GROUP_CHANNELS = 64
 _MIN_DYNAMIC_STRIP = 56
+_MIN_SECTION_PIXELS = 64
+_SECTION_ROWS = 3
 # Each thread expands again the rows that it shares with the thread above, so those must be few.
 _MIN_ROWS_PER_SHARED_ROW = 20
 
@@ -80,6 +84,7 @@ class SeparablePlan:
 
     lanes: int
     group: int
+    section: int
     strip: int
     band: int
     depthwise_pixels: int
@@ -147,6 +152,7 @@ def plan_separable(target: Target, block: Block) -> SeparablePlan:
     return SeparablePlan(
         lanes=lanes,
         group=group,
+        section=_min_section(block),
         strip=strip,
         band=band,
         depthwise_pixels=_depthwise_pixels(registers, row, depthwise.window[1]),
@@ -187,10 +193,23 @@ def _cache_blocks(target: Target, block: Block, panel: int) -> tuple[int, int, i
 
 
 def _min_groups(block: Block) -> int:
-    """Return the fewest groups with which threads expand few rows twice."""
-    rows, height = block.depthwise.window[0], expected_width(block.depthwise.source.shape[1])
-    shared_rows = rows.span(1) - rows.stride if block.expand else 0
-    return int(max(ceil_div(shared_rows * _MIN_ROWS_PER_SHARED_ROW, height), 1))
+    """Return the fewest groups with which many threads expand few rows twice."""
+    height = expected_width(block.depthwise.source.shape[1])
+    return int(max(ceil_div(_shared_rows(block) * _MIN_ROWS_PER_SHARED_ROW, height), 1))
+
+
+def _min_section(block: Block) -> int:
+    """Return the fewest rows of a section."""
+    depthwise = block.depthwise
+    width, stride = expected_width(depthwise.epilogue.output.shape[2]), depthwise.window[0].stride
+    expanded = ceil_div(_shared_rows(block) * _SECTION_ROWS, stride)
+    return int(max(ceil_div(_MIN_SECTION_PIXELS, width), expanded))
+
+
+def _shared_rows(block: Block) -> int:
+    """Return the rows that both of two threads must expand, if they split an image."""
+    rows = block.depthwise.window[0]
+    return int(rows.span(1) - rows.stride) if block.expand else 0
 
 
 def ring_rows(rows: WindowAxis, band: int, height: Dim) -> int:

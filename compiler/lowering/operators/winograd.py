@@ -11,6 +11,7 @@ from compiler.graph.values import kind_of, operand
 from compiler.kernels.cpu.paired_product import PAIRED_KERNEL
 from compiler.kernels.cpu.winograd import (
     WINOGRAD_KERNEL,
+    WinogradPlan,
     direct_cost,
     winograd_convolution,
     winograd_plans,
@@ -24,6 +25,9 @@ from compiler.lowering.program import Program, all_kernels
 
 # Transformed weights may add this much to a loaded model, or a quarter of the originals if more.
 _SPARE_BYTES, _SPARE_SHARE = 250e6, 0.25
+# Adding as many bytes as a model's own windows have must save this many multiply-adds. A small
+# model thus gives up its least useful forms, whose bytes would be a large share of its memory.
+_MEMORY_PRICE, _SMALL_MODEL_BYTES = 26e6, 9e6
 
 
 def try_winograd(
@@ -34,14 +38,21 @@ def try_winograd(
     Weights are ``(1, filters, channels, rows, columns)``.
     """
     target, rank = lowering.host, lowering.schedule.winograd
-    if window_area(window) == 1:
+    if rank is None or window_area(window) == 1:
         return False
-    plans = winograd_plans(target, source, epilogue.output, window, _max_growth(lowering))
+    model_bytes = max(_window_weight_bytes(lowering), _SMALL_MODEL_BYTES)
+    max_growth = 1 + max(_SPARE_BYTES / model_bytes, _SPARE_SHARE)
+    plans = winograd_plans(target, source, epilogue.output, window, max_growth)
     known = lowering.array(weights) if plans else None
-    if rank is None or known is None or needs_direct(known):
+    if known is None or needs_direct(known):
         return False
     direct = direct_cost(target, source, epilogue.output, window)
-    candidates = sorted([None, *plans], key=lambda plan: plan.cost if plan else direct)
+
+    def cost_with_memory(plan: WinogradPlan) -> float:
+        added_bytes = known.nbytes * (len(plan.filter_transform) / window_area(window) - 1)
+        return plan.cost + added_bytes / model_bytes * _MEMORY_PRICE / plan.lanes
+
+    candidates = sorted([None, *plans], key=lambda plan: cost_with_memory(plan) if plan else direct)
     plan = candidates[min(rank, len(candidates) - 1)]
     if plan is not None:
         matrix = plan.filter_transform
@@ -51,14 +62,13 @@ def try_winograd(
     return plan is not None
 
 
-def _max_growth(lowering: Lowering) -> float:
-    """Return the factor by which every layer's weights may grow within the model's spare bytes."""
+def _window_weight_bytes(lowering: Lowering) -> int:
+    """Return the size of the weights of all the graph's convolutions but the pointwise ones."""
     graph = lowering.group.nodes[0].graph
     assert graph is not None
     weights = {operand(node, 1) for node in graph if kind_of(node) in ("Conv", "ConvTranspose")}
     tensors = (value.const_value for value in weights if value.const_value is not None)
-    size = sum(each.nbytes for each in tensors if set(each.shape[2:]) != {1})
-    return 1 + max(_SPARE_BYTES / max(size, 1), _SPARE_SHARE)
+    return sum(each.nbytes for each in tensors if set(each.shape[2:]) != {1})
 
 
 def uses_winograd(program: Program) -> bool:

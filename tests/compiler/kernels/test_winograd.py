@@ -149,8 +149,8 @@ def test_products_share_the_middle_weight_of_a_strided_window(tmp_path, plans):
 def test_transformed_weights_stay_within_the_models_spare_memory(monkeypatch, plans):
     g = Graph()
     x = g.Transpose(g.input(1, 14, 14, 256), perm=[0, 3, 1, 2])
-    g.output(g.Conv(x, g.weights(512, 256, 3, 3), pads=[1] * 4))
-    graph, size = simplify_only(g), 512 * 256 * 9 * 4
+    g.output(g.Conv(x, g.weights(1024, 256, 3, 3), pads=[1] * 4))
+    graph, size = simplify_only(g), 1024 * 256 * 9 * 4
     for spare in (3 * size, size):
         monkeypatch.setattr(lowered, "_SPARE_BYTES", spare)
         lower_graph(graph, TARGETS["x86-64-v3"])

@@ -16,7 +16,7 @@ from compiler.graph import dims
 from compiler.graph.dims import Dim
 from compiler.graph.operators import CONVOLUTIONS
 from compiler.graph.shapes import sizes_of
-from compiler.graph.values import constant_of, describe_node, dtype_name_of, kind_of
+from compiler.graph.values import constant_of, describe_node, dtype_name_of, kind_of, shape_of
 from compiler.kernels.builder import Kernel
 from compiler.kernels.cpu.loading import copy_weights, widen_weights
 from compiler.kernels.epilogue import Epilogue
@@ -165,6 +165,8 @@ class Lowering(ProgramBuilder):
     def result(self, value: ir.Value, order: Sequence[int]) -> View:
         """Return memory for a kernel's output, preferably with its axes in this order."""
         self.require_valid(value)
+        if self._is_loading:  # A constant cannot be part of a Concat or an output.
+            return self.define(value, View.allocate(dtype_name_of(value), shape_of(value), order))
         return self.define(value, self.allocator.place(value, order))
 
     def epilogue(self, order: Sequence[int]) -> Epilogue:

@@ -18,6 +18,7 @@ from compiler.graph.values import (
     REFUSAL,
     describe_node,
     dtype_name_of,
+    is_static,
     is_used,
     kind_of,
     name_of,
@@ -126,12 +127,25 @@ def _lower_group(lowering: Lowering, group: FusionGroup) -> None:
             lowering.result(value, range(len(shape_of(value))))
     elif isinstance(group, StitchedGroup):
         group.lower(lowering)
+    elif group.head is not None and _resizes_a_constant(group):
+        with lowering.at_load():
+            OPERATORS["Resize"].lower(lowering, group.head)
     elif group.head is not None:
         OPERATORS[kind_of(group.head)].lower(lowering, group.head)
     else:
         order = lowering.allocator.final_order(group.output, _order_of_operands(lowering, group))
         lowering.write(lowering.epilogue(order))
         lowering.fusion_chains[group.output] = group
+
+
+def _resizes_a_constant(group: FusionGroup) -> bool:
+    """Return whether the group is a Resize of constants, such as a ViT's position embeddings.
+
+    The passes fold other operators on constants, but this one needs its kernel.
+    """
+    if group.head is None or kind_of(group.head) != "Resize" or not is_static(group.output):
+        return False
+    return all(value.const_value is not None for value in (*operands(group.head), *group.operands))
 
 
 def _order_of_operands(lowering: Lowering, group: FusionGroup) -> Sequence[int]:

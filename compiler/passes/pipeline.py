@@ -20,12 +20,14 @@ from compiler.passes.decompose.canonicalize import canonicalize
 from compiler.passes.optimize.fold_focus import fold_focus
 from compiler.passes.optimize.fold_pads import fold_pads
 from compiler.passes.optimize.fold_scales import fold_scales
+from compiler.passes.optimize.hoist_activations import hoist_activations
 from compiler.passes.optimize.hoist_conv_above_pool import hoist_conv_above_pool
 from compiler.passes.optimize.hoist_conv_above_resize import hoist_conv_above_resize
 from compiler.passes.optimize.merge_activations import merge_activations
 from compiler.passes.optimize.merge_duplicates import merge_duplicates
 from compiler.passes.optimize.merge_grouped_convs import merge_grouped_convs
 from compiler.passes.optimize.merge_linear_layers import merge_linear_layers
+from compiler.passes.optimize.merge_token_moves import merge_token_moves
 from compiler.passes.optimize.merge_views import merge_views
 from compiler.passes.optimize.sink_attention_scales import sink_attention_scales
 from compiler.passes.optimize.sink_transposes import sink_transposes
@@ -122,6 +124,8 @@ PHASES: dict[str, list[Pass]] = {
         split_conv_at_resize,
         hoist_conv_above_resize,
         merge_linear_layers,
+        hoist_activations,
+        merge_token_moves,
         merge_duplicates,
     ],
 }

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from compiler.graph.dims import Shape, estimate, product
-from compiler.graph.values import dtype_of, kind_of, operand, shape_of
+from compiler.graph.values import dtype_of, kind_of, operand, producer, shape_of
 from compiler.kernels.cpu.normalization import Name, Step, normalization
 from compiler.lowering.context import Lowering
 from compiler.lowering.fusion import FusionGroup
@@ -50,14 +50,16 @@ def find_normalization(last: FusionGroup, producers: Producers) -> StitchedGroup
     if last.head is not None:
         return None
     shape = shape_of(last.output)
-    for statistic in map(shape_of, filter(producers.__contains__, last.operands)):
+    for value in filter(producers.__contains__, last.operands):
+        expand = producer(value, "Expand")
+        statistic = shape_of(operand(expand, 0) if expand else value)
         if len(statistic) != len(shape) or statistic == shape:
             continue
         axes = [axis for axis, size in enumerate(statistic) if size != shape[axis]]
         if estimate(product(shape[axis] for axis in axes)) > _LONGEST_LINE:
             continue
         parts = _parts(last, producers, statistic)
-        if any(part.head for part in parts):
+        if any(kind_of(part.head) in REDUCTION_KINDS for part in parts):
             return _Normalization(parts, axes)
     return None
 
@@ -69,6 +71,8 @@ def _parts(last: FusionGroup, producers: Producers, statistic: Shape) -> list[Fu
     def fits(group: FusionGroup) -> bool:
         if not is_read_only_by(group.output, parts):
             return False
+        if group.head is not None and kind_of(group.head) == "Expand":
+            return (shape_of(operand(group.head, 0)), shape_of(group.output)) == (statistic, shape)
         if group.head is not None:
             return shape_of(group.output) == statistic and _reduces(group.head, shape)
         if shape_of(group.output) == shape:
@@ -97,5 +101,7 @@ def _inputs(part: FusionGroup) -> list[ir.Value]:
 
 
 def _step(part: FusionGroup, shape: Shape) -> Step:
+    if kind_of(part.head) == "Expand":
+        return Step(lambda kernel, result, operands, lanes: operands[0], _inputs(part), False)
     reduction = part.head and (REDUCTION_KINDS[part.head.op_type], operand(part.head, 0))
     return Step(part.formula, part.operands, shape_of(part.output) != shape, reduction)

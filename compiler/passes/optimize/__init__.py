@@ -15,4 +15,8 @@ hoist_conv_above_pool    Moves a pointwise convolution before an AveragePool.
 split_conv_at_resize     Mixes the upsampled parts of a Concat before they are upsampled.
 hoist_conv_above_resize  Moves a convolution's multiplications before an upsampling Resize.
 merge_linear_layers      Merges two linear layers in a row.
+hoist_activations        Moves an activation on tokens back to the convolution that made them.
+merge_token_moves        Turns the copies for Swin's shifted windows into one Gather.
+
+`tokens` has the conditions that the passes for transformers share.
 """

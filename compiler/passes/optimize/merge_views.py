@@ -7,7 +7,18 @@ import onnx_ir as ir
 from compiler.graph.builder import Builder, Rule, apply_rules
 from compiler.graph.dims import Dim
 from compiler.graph.inference.slices import Span, as_span, spans_of
-from compiler.graph.values import attribute, operand, operands, producer, shape_of
+from compiler.graph.operators import REDUCTIONS
+from compiler.graph.values import (
+    attribute,
+    attributes,
+    has_one_use,
+    integers,
+    operand,
+    operands,
+    optional_operand,
+    producer,
+    shape_of,
+)
 
 
 def merge_views(model: ir.Model) -> None:
@@ -26,7 +37,19 @@ def keeps_order(shape: Sequence[Dim], perm: Sequence[int]) -> bool:
 
 
 def _reshape(build: Builder, node: ir.Node) -> ir.Value:
-    return build.reshape(operand(node, 0), shape_of(node.outputs[0]))
+    source, shape = operand(node, 0), shape_of(node.outputs[0])
+    if (reduction := producer(source, *REDUCTIONS)) and _restores_axes(reduction, shape):
+        settings = attributes(reduction) | {"keepdims": 1}
+        return build.shaped(shape, reduction.op_type, *reduction.inputs, **settings)
+    return build.reshape(source, shape)
+
+
+def _restores_axes(reduction: ir.Node, shape: Sequence[Dim]) -> bool:
+    """Return whether reshaping a reduction's result only gives it back the axes that it dropped."""
+    axes, before = integers(optional_operand(reduction, 1)), shape_of(operand(reduction, 0))
+    if not axes or attribute(reduction, "keepdims", 1) or not has_one_use(reduction.outputs[0]):
+        return False
+    return list(shape) == [1 if axis in axes else size for axis, size in enumerate(before)]
 
 
 def _transpose(build: Builder, node: ir.Node) -> ir.Value:

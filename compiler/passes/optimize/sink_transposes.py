@@ -26,6 +26,7 @@ from compiler.graph.values import (
     shape_of,
 )
 from compiler.passes.optimize.merge_views import keeps_order
+from compiler.passes.optimize.tokens import is_linear_result
 
 # Takes the permutation that was applied to the node's input, and returns the node's replacement.
 _Sink = Callable[[Builder, ir.Node, list[int]], ir.Value | None]
@@ -105,9 +106,17 @@ def _permutation_to_sink(node: ir.Node, data: list[ir.Value]) -> list[int] | Non
         undone_next = not result.is_graph_output() and all(
             _permutation(user) == inverse for user in result.consumers()
         )
-        if undone_next or all(_is_free_to_undo(other, perm) for other in data):
+        # Convolutions write channels last, so one's result can join a linear layer's epilogue.
+        is_residual = perm == [0, 3, 1, 2] and _is_transposed_linear_result(value)
+        others = [other for other in data if not (is_residual and producer(other, "Conv"))]
+        if undone_next or all(_is_free_to_undo(other, perm) for other in others):
             return perm
     return None
+
+
+def _is_transposed_linear_result(value: ir.Value) -> bool:
+    transpose = producer(value, "Transpose")
+    return transpose is not None and is_linear_result(operand(transpose, 0))
 
 
 def _is_free_to_undo(value: ir.Value, perm: list[int]) -> bool:
@@ -148,6 +157,14 @@ def _concat(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value:
 def _slice(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value:
     source = _undo(build, operand(node, 0), perm)
     return build.transpose(build.slice(source, dict(zip(perm, spans_of(node), strict=True))), perm)
+
+
+def _expand(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value | None:
+    shape = shape_of(node.outputs[0])
+    if len(shape) != len(perm):
+        return None
+    source = _undo(build, operand(node, 0), perm)
+    return build.transpose(build.expand(source, [shape[axis] for axis in _inverse(perm)]), perm)
 
 
 def _per_axis(build: Builder, node: ir.Node, perm: list[int]) -> ir.Value | None:
@@ -193,6 +210,7 @@ _SINKS: dict[str, _Sink] = {
     "Concat": _concat,
     "Softmax": _concat,
     "Slice": _slice,
+    "Expand": _expand,
     "Pad": _per_axis,
     "Resize": _resize,
 }

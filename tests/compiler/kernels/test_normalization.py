@@ -57,12 +57,24 @@ def unit_length(g, x, shape):
     return g.LpNormalization(x, axis=1)
 
 
+def expanded_length(g, x, shape):
+    """torch.nn.functional.normalize."""
+    return g.Div(x, g.Expand(g.Clip(g.ReduceL2(x, [-1]), 1e-12), list(shape)))
+
+
+def dropped_axis(g, x, shape):
+    """torch.var, from the newer exporter."""
+    centred = g.Sub(x, g.ReduceMean(x, [-1]))
+    variance = g.Unsqueeze(g.ReduceMean(g.Mul(centred, centred), [-1], keepdims=0), [-1])
+    return g.Div(centred, g.Sqrt(g.Add(variance, 1e-5)))
+
+
 def after_residual(g, x, shape):
     return operator(g, g.Add(x, g.input(*shape)), shape)
 
 
 FORMS = [operator, pytorch, channels_first, tensorflow, flax, root_mean_square, instance, group]
-FORMS += [unit_length, after_residual]
+FORMS += [unit_length, expanded_length, dropped_axis, after_residual]
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.operators.draws import pick
-from tests.compiler.passes.checks import operators, settings, simplified
+from tests.compiler.passes.checks import only, operators, settings, simplified
 from tests.support.graphs import Graph
 
 TO_FIRST, TO_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
@@ -98,3 +98,11 @@ def test_a_transpose_that_puts_the_image_last_stays_before_a_resize():
     x = g.Transpose(g.input(1, 4, 5, 3), perm=TO_FIRST)
     g.output(g.Resize(x, None, [1.0, 1.0, 2.0, 2.0], mode="cubic"))
     assert operators(simplified(g)) == ["Transpose", "Resize"]
+
+
+def test_a_residual_from_a_convolution_is_added_in_the_linear_layers_layout():
+    g = Graph()
+    image = g.Conv(g.input(1, 3, 5, 6), g.weights(8, 3, 1, 1))
+    mixed = g.MatMul(g.Transpose(g.Relu(image), perm=[0, 2, 3, 1]), g.weights(8, 8))
+    g.output(g.Add(g.Transpose(mixed, perm=[0, 3, 1, 2]), image))
+    assert only(simplified(g), "Add").inputs[0].producer().op_type == "MatMul"

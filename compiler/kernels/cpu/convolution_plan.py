@@ -30,6 +30,7 @@ _MAX_TILE_PIXELS = 16
 # A tile of one vector loads a value for each FMA. More pixels only make LLVM spill.
 _MAX_THIN_TILE_PIXELS = 8
 _MAX_TILE_VECTORS = 8
+_PIXELS_FOR_LARGE_WEIGHTS = 60
 # An input of so few channels is usually the image itself.
 _MAX_IMAGE_CHANNELS = 4
 
@@ -71,7 +72,7 @@ def plan_convolution(
     height, width = output.shape[-3:-1]
     kernel_area = window_area(window)
     itemsize = source.itemsize
-    is_image = is_static(channels) and 0 < channels <= _MAX_IMAGE_CHANNELS and window != POINTWISE
+    is_image = is_static(channels) and channels <= _MAX_IMAGE_CHANNELS and window != POINTWISE
 
     lanes = target.vector_bytes // itemsize
     while lanes * itemsize > 16 and lanes >= 2 * filters:
@@ -89,11 +90,15 @@ def plan_convolution(
 
     # Small weights stay cached, so the band can be small too. Large ones are reread for each band.
     band_bytes = min(max(weight_bytes * 2, target.l1_bytes), target.l2_bytes // 4)
-    pixel_budget = band_bytes // max(estimate(channels) * itemsize, 1)
-    pixel_budget = min(pixel_budget, target.l2_bytes // 8 // panel_bytes)
+    pixel_bytes = max(estimate(channels) * itemsize, 1)
+    pixel_budget = min(band_bytes // pixel_bytes, target.l2_bytes // 8 // panel_bytes)
+    if weight_bytes > target.l2_bytes:
+        # Rereading such weights from memory costs more than a band that overflows L2.
+        wanted = _PIXELS_FOR_LARGE_WEIGHTS * window[0].stride * window[1].stride
+        pixel_budget = max(pixel_budget, min(wanted, 2 * target.l2_bytes // pixel_bytes))
     if is_image:
         # An image is copied and prefetched line by line, which is fastest with whole lines.
-        pixel_budget = target.l2_bytes // 8 // (channels * itemsize)
+        pixel_budget = target.l2_bytes // 8 // pixel_bytes
     band = plan_band(window, (height, width), pixels, pixel_budget)
     return ConvolutionPlan(
         lanes=lanes,

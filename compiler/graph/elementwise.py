@@ -227,8 +227,8 @@ def _shrink(m: Math, x: Expr) -> Expr:
     return m.cast(shrunk, m.dtype(x))
 
 
-def _to_byte(m: Math, x: Expr, inverse_scale: Expr) -> Expr:
-    return m.call("round_to_uint8", m.let(x * inverse_scale + _number(m, "zero", 0)))
+def _to_byte(m: Math, x: Expr, inverse_scale: Expr, offset: Expr) -> Expr:
+    return m.call("round_to_uint8", m.let(x * inverse_scale + offset))
 
 
 # int8 quantization may keep the inputs of these operators as bytes.

@@ -225,12 +225,11 @@ def _rewritten(
 ) -> ir.Model:
     copy, nodes, values = copy_of(model)
     rewrite_layers(
-        copy.graph,
+        copy,
         {nodes[layer]: weights for layer, weights in layers.items()},
         {values[value]: grid for value, grid in grids.items()},
         choose(copy.graph) if choose else None,
     )
-    remove_dead_nodes(copy)
     return copy
 
 

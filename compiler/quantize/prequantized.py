@@ -15,7 +15,6 @@ import numpy as np
 import onnx_ir as ir
 
 from compiler.backend import Job
-from compiler.graph.dead_nodes import remove_dead_nodes
 from compiler.graph.values import Array, attribute, constant_of, is_resolved, kind_of, operand
 from compiler.progress import explaining_failures
 from compiler.quantize.families import Grid, families_of, moved_from
@@ -62,8 +61,7 @@ def recognize_quantized_layers(model: ir.Model) -> int:
     """Rewrite the quantized layers in place for the integer kernels, and return their number."""
     layers, grids = _quantized_layers(model.graph)
     if layers:
-        rewrite_layers(model.graph, layers, grids)
-        remove_dead_nodes(model)
+        rewrite_layers(model, layers, grids)
     return len(layers)
 
 

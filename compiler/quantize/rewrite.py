@@ -2,7 +2,7 @@
 
 It writes three operators of our own:
 
-``ToByte``         Elementwise: its operands' product, plus ``zero``, rounded and clamped to uint8.
+``ToByte``         Elementwise: ``a * b + c`` of its operands, rounded and clamped to uint8.
 ``IntegerConv``    As ONNX's ConvInteger, of uint8 and int8, with the zero point ``zero``.
 ``IntegerMatMul``  The same for MatMulInteger.
 """
@@ -16,6 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from compiler.graph.builder import Builder
+from compiler.graph.dead_nodes import remove_dead_nodes
 from compiler.graph.dims import Shape
 from compiler.graph.editing import Operand
 from compiler.graph.operators import ELEMENTWISE
@@ -30,7 +31,7 @@ from compiler.graph.values import (
     rank_of,
     shape_of,
 )
-from compiler.quantize.activations import shorten_activation
+from compiler.quantize.epilogues import shorten_epilogues
 from compiler.quantize.families import Grid, members_of, moved_from
 from compiler.quantize.layers import IntegerWeights, channel_axis
 
@@ -41,15 +42,16 @@ Choice = Callable[[Builder, ir.Node, ir.Value, ir.Value], ir.Value]
 
 
 def rewrite_layers(
-    graph: ir.Graph,
+    model: ir.Model,
     layers: Mapping[ir.Node, IntegerWeights],
     grids: Mapping[ir.Value, Grid],
     choose: Choice | None = None,
 ) -> None:
-    """Replace the layers with integer ones, in place. The caller removes the dead nodes.
+    """Replace the layers with integer ones, in place.
 
     With ``choose``, the float layers stay beside the integer ones.
     """
+    graph = model.graph
     members = members_of(graph, layers)
     floats = _needed_as_floats(graph, members, {} if choose else layers)
     as_bytes: dict[ir.Value, ir.Value] = {}
@@ -72,6 +74,9 @@ def rewrite_layers(
             result = choose(build, layer, _copy(build, layer, list(layer.inputs)), result)
         result.name = layer.outputs[0].name  # The float model's tensors are found by name.
         build.replace([result])
+    remove_dead_nodes(model)
+    shorten_epilogues(graph)
+    remove_dead_nodes(model)
 
 
 def _needed_as_floats(
@@ -126,8 +131,6 @@ def _elementwise(build: Builder, op_type: str, value: ir.Value, other: Operand) 
 def _quantized(graph: ir.Graph, value: ir.Value, grid: Grid, is_kept: bool) -> ir.Value:
     """Quantize the value just before its first reader, and so before any that dequantizes it."""
     build = Builder(graph, next(node for node in graph if value in node.inputs))
-    if not is_kept:
-        shorten_activation(graph, value, float(grid.scale.min()))
     if grid.zero == 0 and (relu := producer(value, "Relu")) and not is_kept:
         value = operand(relu, 0)  # The lowest byte stands for 0.
     return _to_byte(build, value, grid)
@@ -135,7 +138,7 @@ def _quantized(graph: ir.Graph, value: ir.Value, grid: Grid, is_kept: bool) -> i
 
 def _to_byte(build: Builder, value: ir.Value, grid: Grid) -> ir.Value:
     per_unit = _along(1 / grid.scale, grid.axis, rank_of(value)).astype(np.float32)
-    node = build.node("ToByte", build.cast(value, _FLOAT), per_unit, zero=grid.zero)
+    node = build.node("ToByte", build.cast(value, _FLOAT), per_unit, float(grid.zero))
     return _typed(node, _BYTE, shape_of(value))
 
 

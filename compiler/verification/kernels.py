@@ -141,14 +141,13 @@ def _as_onnx(node: ir.Node, names: dict[ir.Value, str], traced: Trace) -> list[o
         protos.append(helper.make_node(op_type, operands, [name], **attributes))
         return name
 
-    if node.op_type in _OURS:
+    if node.op_type == "ToByte":
+        op("Add", op("Mul", *inputs[:2]), inputs[2])
+    elif node.op_type in _OURS:
         zero = numpy_helper.from_array(np.array(attribute(node, "zero"), np.float32))
-        source, other = (op("Cast", name, to=onnx.TensorProto.FLOAT) for name in inputs)
-        if node.op_type == "ToByte":
-            op("Add", op("Mul", source, other), op("Constant", value=zero))
-        else:
-            steps = op("Sub", source, op("Constant", value=zero))
-            op(node.op_type.removeprefix("Integer"), steps, other, **settings)
+        source, weights = (op("Cast", name, to=onnx.TensorProto.FLOAT) for name in inputs)
+        steps = op("Sub", source, op("Constant", value=zero))
+        op(node.op_type.removeprefix("Integer"), steps, weights, **settings)
     elif node.op_type == "Sigmoid":
         # ONNX Runtime's Sigmoid has few correct digits when all its results are small.
         one = op("CastLike", op("Constant", value_float=1.0), *inputs)

@@ -7,8 +7,10 @@ because bytes are small enough for a band and a panel's weights to share L2.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from compiler.graph.dims import ceil_div, is_static, round_up
 from compiler.kernels.builder import Kernel, KernelBuilder, nested, product_of
@@ -27,13 +29,14 @@ from compiler.kernels.cpu.integer_microkernel import (
     multiply_block,
 )
 from compiler.kernels.epilogue import Epilogue, EpilogueWriter
-from compiler.kernels.expressions import Index, constant, equal, minimum
+from compiler.kernels.expressions import Index, equal, minimum
 from compiler.kernels.memory import Tensor
 from compiler.kernels.views import View
 from compiler.kernels.window import POINTWISE, Window2D, window_area
 from compiler.targets import Target
 
 CACHE_LINE = 64
+_MAX_JOINED_CHANNELS = 4
 _MAX_TILE_PIXELS = 16
 _MAX_DYNAMIC_TILE_PIXELS = 8
 
@@ -47,8 +50,9 @@ class IntegerPlan:
     vectors: int
     pixels: int
     band: tuple[BandAxis, BandAxis]
-    # The source's channels, rounded up to whole blocks.
-    channels: int
+    # A row of the window is read as ``runs`` runs of ``blocks`` blocks.
+    runs: int
+    blocks: int
     # The distance from one packed pixel to the next, in elements.
     pitch: int
     streams_weights: bool
@@ -61,13 +65,32 @@ class IntegerPlan:
         return self.lanes * self.vectors
 
 
+def joins_columns(channels: int, window: Window2D) -> bool:
+    """Return whether a row of the window counts as one position with all the row's channels.
+
+    Otherwise an image's few channels would make short blocks, padded with zeros.
+    """
+    return channels <= _MAX_JOINED_CHANNELS and window[1].kernel_size > 1 == window[1].dilation
+
+
+def join_columns(weights: NDArray[Any], window: Window2D) -> NDArray[Any]:
+    """Rearrange ``(groups, filters, channels, kernel_area)`` as `joins_columns` describes."""
+    rows = weights.reshape(*weights.shape[:3], -1, window[1].kernel_size)
+    return rows.transpose(0, 1, 4, 2, 3).reshape(*weights.shape[:2], -1, rows.shape[3])
+
+
 def plan_integer_convolution(
     target: Target, dot: Dot, source: View, output: View, window: Window2D
 ) -> IntegerPlan:
     """Choose the block sizes. Both views are ``(*batch, height, width, channels)``."""
     lanes = target.vector_bytes // 4
     height, width, filters = output.shape[-3:]
-    channels = round_up(source.shape[-1], dot.block_channels)
+    channels, runs = source.shape[-1], window[1].kernel_size
+    if joins_columns(channels, window):
+        runs, blocks = 1, ceil_div(runs * channels, dot.block_channels)
+    else:
+        channels = round_up(channels, dot.block_channels)
+        blocks = channels // dot.block_channels
     itemsize, expected = np.dtype(dot.input_type).itemsize, expected_width(width)
     pixels, vectors = choose_tile(
         target,
@@ -78,7 +101,7 @@ def plan_integer_convolution(
     )
 
     # Pixels a large power of two apart would map to the same cache sets.
-    aliases = channels * itemsize * window[1].stride % 512 == 0
+    aliases = channels * itemsize * window[1].stride % 512 == 0 and channels > _MAX_JOINED_CHANNELS
     pitch = channels + (CACHE_LINE // itemsize if aliases else 0)
     # Small weights stay cached, so the band can be small too. Large ones are reread for each band.
     weight_bytes = window_area(window) * channels * filters
@@ -92,7 +115,8 @@ def plan_integer_convolution(
         vectors=vectors,
         pixels=pixels,
         band=plan_band(window, (height, width), pixels, pixel_budget),
-        channels=channels,
+        runs=runs,
+        blocks=blocks,
         pitch=pitch,
         streams_weights=weight_bytes > target.l1_bytes,
         packs_input=aliases or not _can_read_in_place(dot, source, output, window),
@@ -162,7 +186,10 @@ class _IntegerConvolution:
         counts = [*bands, ceil_div(filters, plan.panel)]
         with kernel.share(product_of(counts), self.work) as (first_task, tasks):
             self.sums = kernel.scratch("int32", 2 * plan.pixels * plan.panel)
-            band_size = self.rows.extent * self.columns.extent * plan.pitch
+            # A last block may reach beyond the window, where its weights are 0.
+            band_size = (
+                self.rows.extent * self.columns.extent * plan.pitch + self.dot.block_channels
+            )
             self.band = kernel.scratch(self.dot.input_type, band_size if plan.packs_input else 1)
             with kernel.loop(tasks, first_task) as task:
                 *image, band_row, band_column, panel = kernel.unravel(task, counts)
@@ -203,9 +230,7 @@ class _IntegerConvolution:
         """Pack a band's input. Padding channels may hold any value, because their weights are 0."""
         kernel, plan = self.kernel, self.plan
         channels = self.source.shape[-1]
-        lanes = kernel.target.vector_bytes
-        if self.source.strides[-1] != 1 or channels < 4:
-            lanes = 1
+        lanes = kernel.target.vector_bytes if self.source.strides[-1] == 1 else 1
 
         def copy_pixel(pixel: Index, index: list[Index] | None) -> None:
             def put(at: Index, count: int) -> None:
@@ -216,17 +241,14 @@ class _IntegerConvolution:
                 self.band.store(pixel * plan.pitch + at, self.dot.as_input(values))
 
             kernel.for_vectors(channels, channels, lanes, put)
-            if spare := plan.channels - channels:
-                zeros = constant(0, self.dot.input_type, spare)
-                self.band.store(pixel * plan.pitch + channels, zeros)
 
         pack_pixels(kernel, self.source, plan.band, patch, copy_pixel)
 
     def _accumulate(self, panel: list[Index], tile_inputs: Tensor, tile: Index) -> None:
         """Leave a tile's sums at the start of ``self.sums``."""
         kernel, plan, dot, columns = self.kernel, self.plan, self.dot, self.columns
-        runs, blocks = columns.window.kernel_size, plan.channels // dot.block_channels
-        if columns.kernel_step == 1 and plan.pitch == plan.channels:
+        runs, blocks = plan.runs, plan.blocks
+        if columns.kernel_step == 1 and plan.pitch == blocks * dot.block_channels:
             runs, blocks = 1, runs * blocks  # A row of the window is contiguous.
         counts = [self.rows.window.kernel_size, runs, blocks]
         parts = range(0, plan.panel, plan.lanes)

@@ -13,19 +13,28 @@ import numpy as np
 from numpy.typing import NDArray
 from tvm import tirx
 
-from compiler.graph.dims import ceil_div, is_static, round_up
+from compiler.graph.dims import ceil_div, round_up
 from compiler.kernels.builder import Kernel, KernelBuilder, nested, product_of
 from compiler.kernels.cpu.input_packing import Patch, expected_width, pack_pixels, plan_band
 from compiler.kernels.cpu.integer_dot import Dot
 from compiler.kernels.epilogue import Epilogue, EpilogueWriter
-from compiler.kernels.expressions import Expr, Index, cast, like, minimum, reinterpret, vector_type
+from compiler.kernels.expressions import (
+    Expr,
+    Index,
+    cast,
+    lanes_of,
+    like,
+    minimum,
+    reinterpret,
+    slice_vector,
+    vector_type,
+)
 from compiler.kernels.views import View
 from compiler.kernels.window import Window2D, window_area
 from compiler.targets import Target
 
 _MIN_BLOCK = 16
 _MAX_TILE_PIXELS = 8
-_MAX_UNROLLED_KERNEL_SIZE = 3
 
 
 def block_channels(target: Target) -> int:
@@ -160,26 +169,25 @@ class _IntegerDepthwise:
         starts = [kernel.let(self.starts.load([channel + at], lanes)) for at in parts]
         tile = [[kernel.register(start) for start in starts] for _ in range(self.pixels)]
         words, side = self.weights.shape[:2]
-        assert is_static(words, side)
-        unrolled = side if side <= _MAX_UNROLLED_KERNEL_SIZE else 1
         corner = row * rows.output_step * columns.extent + column * columns.output_step
-        with nested(kernel, [words, side // unrolled]) as (word, first_column):
+        with nested(kernel, [words, side]) as (word, kx):
             # A word lies at the last of its rows, which is one row further on after the margin.
             last_row = rows.window.kernel_size - (words - 1 - word) * dot.depth
-            start = kernel.let(corner * self.block + last_row * self.row_step)
-            for kx in (first_column + offset for offset in range(unrolled)):
-                for vector, at in enumerate(parts):
-                    index = [word, kx, (channel + at) * dot.depth]
-                    weight = kernel.let(self.weights.load(index, lanes * dot.depth))
-                    for pixel, accumulators in enumerate(tile):
-                        x = pixel * columns.output_step + kx * columns.kernel_step
-                        inputs = self._inputs(start + x * self.block + at)
-                        acc = accumulators[vector]
-                        acc.set(dot.multiply_add(kernel, acc.get(), inputs, weight))
+            start = (corner + kx * columns.kernel_step) * self.block + last_row * self.row_step
+            start, size = kernel.let(start), self.block * dot.depth
+            weights = self._split(self.weights.load([word, kx, channel * dot.depth], size))
+            for pixel, accumulators in enumerate(tile):
+                packed = self.band.load(
+                    start + pixel * columns.output_step * self.block, self.block
+                )
+                inputs = self._split(tirx.reinterpret(vector_type(dot.input_type, size), packed))
+                for acc, values, weight in zip(accumulators, inputs, weights, strict=True):
+                    acc.set(dot.multiply_add(kernel, acc.get(), values, weight))
         for pixel, accumulators in enumerate(tile):
             for at, acc in zip(parts, accumulators, strict=True):
                 self.sums.store((column + pixel) * self.block + at, acc.get())
 
-    def _inputs(self, offset: Index) -> Expr:
-        inputs = vector_type(self.dot.input_type, self.lanes * self.dot.depth)
-        return tirx.reinterpret(inputs, self.band.load(offset, self.lanes))
+    def _split(self, block: Expr) -> list[Expr]:
+        """Return the parts of a block's inputs or weights that each accumulator takes."""
+        block, width = self.kernel.let(block), self.lanes * self.dot.depth
+        return [slice_vector(block, at, width) for at in range(0, lanes_of(block), width)]

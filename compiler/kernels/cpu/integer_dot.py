@@ -105,7 +105,7 @@ def byte_dot(target: Target) -> Dot:
     if target.byte_dot == "avx512vnni":
         return Dot(4, "uint8", partial(_fused, "llvm.x86.avx512.vpdpbusd.512"), 1.5)
     if target.byte_dot == "dotprod":
-        return Dot(4, "int8", partial(_fused, "llvm.aarch64.neon.sdot"), 1, picks_lanes=True)
+        return Dot(4, "int8", _add_quads, 1, spare_registers=2, picks_lanes=True)
     return int16_dot(target)
 
 
@@ -115,7 +115,7 @@ def int16_dot(target: Target) -> Dot:
         return Dot(2, "int16", partial(_fused, "llvm.x86.avx512.vpdpwssd.512"), 1.5)
     if target.architecture == "x86_64":
         return Dot(2, "int16", _add_pairs, 2, spare_registers=1)
-    return Dot(1, "int16", _add_widened, 1.5, picks_lanes=True)
+    return Dot(1, "int16", _add_widened, 1.5, spare_registers=1, picks_lanes=True)
 
 
 def chained_dot(steps: int, has_factors: bool) -> Dot:
@@ -147,12 +147,6 @@ def as_chains(weights: NDArray[Any], steps: int) -> NDArray[Any]:
     split = flat.reshape(groups, filters, -1, steps, 2, 2, flat.shape[-1])
     chains = np.ascontiguousarray(split.transpose(3, 5, 0, 1, 2, 4, 6))
     return chains.reshape(2 * steps, *chains.shape[2:])
-
-
-def from_chains(chains: NDArray[Any], channels: int) -> NDArray[Any]:
-    """Undo `as_chains`, and return ``(groups, filters, channels, kernel_area)``."""
-    split = chains.reshape(-1, 2, *chains.shape[1:]).transpose(2, 3, 4, 0, 5, 1, 6)
-    return split.reshape(*split.shape[:2], -1, split.shape[-1])[:, :, :channels]
 
 
 def chain_sums(chains: NDArray[Any]) -> NDArray[Any]:
@@ -202,6 +196,11 @@ def _add_pairs(kernel: KernelBuilder, acc: Expr, inputs: Expr, weights: Expr) ->
     name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes_of(acc)]
     products = tirx.call_llvm_pure_intrin(dtype_of(acc), f"llvm.x86.{name}", inputs, weights)
     return _in_order(kernel.wrapping(operator.add)(acc, products))
+
+
+def _add_quads(kernel: KernelBuilder, acc: Expr, inputs: Expr, weights: Expr) -> Expr:
+    # Only the last operand of a NEON instruction can pick a lane.
+    return _fused("llvm.aarch64.neon.sdot", kernel, acc, weights, inputs)
 
 
 def _add_widened(kernel: KernelBuilder, acc: Expr, inputs: Expr, weights: Expr) -> Expr:

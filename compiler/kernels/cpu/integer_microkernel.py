@@ -74,6 +74,7 @@ def choose_tile(
         busiest = max(pixels * vectors, pixels + vectors, _MIN_ACCUMULATORS)
         # Loads still cost a little, especially those of weights, which stream through the cache.
         step = busiest + 0.15 * pixels + 0.4 * vectors + 0.3
+        step += dot.depth == 1 and vectors % 2  # A lone vector's weights fill half a register.
         return float(step * count_tiles(pixels) * ceil_div(filter_vectors, vectors))
 
     tiles = [

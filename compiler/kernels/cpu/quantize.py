@@ -36,9 +36,22 @@ def nearest_byte(kernel: KernelBuilder, x: Expr) -> Expr:
         return concat_vectors(
             [_pack_x86(kernel, slice_vector(x, at, 4 * register)) for at in starts]
         )
+    if kernel.target.architecture == "aarch64" and lanes_of(x) % (2 * register) == 0:
+        starts = range(0, lanes_of(x), 2 * register)
+        return concat_vectors([_pack_neon(slice_vector(x, at, 2 * register)) for at in starts])
     bits = kernel.let(reinterpret(x + _ROUNDER, "int32"))
     bits = tirx.max(bits, like(_ROUNDER_BITS, bits))
     return cast(tirx.min(bits, like(_ROUNDER_BITS + 255, bits)), "uint8")
+
+
+def _pack_neon(x: Expr) -> Expr:
+    """Convert two registers of floats to eight bytes. Each instruction saturates."""
+
+    def call(name: str, result: str, operand: Expr) -> Expr:
+        return tirx.call_llvm_pure_intrin(result, f"llvm.aarch64.neon.{name}", operand)
+
+    rounded = [call("fcvtns", "int32x4", slice_vector(x, at, 4)) for at in (0, 4)]
+    return call("sqxtun", "uint8x8", concat_vectors([call("sqxtn", "int16x4", r) for r in rounded]))
 
 
 def _pack_x86(kernel: KernelBuilder, x: Expr) -> Expr:

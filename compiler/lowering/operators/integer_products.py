@@ -5,7 +5,7 @@ Each gets the first kernel that applies: depthwise, Winograd or direct. All give
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -15,7 +15,12 @@ from numpy.typing import NDArray
 from compiler.graph.dims import ceil_div, round_up
 from compiler.graph.shapes import DOMAIN
 from compiler.graph.values import attribute
-from compiler.kernels.cpu.integer_convolution import integer_convolution, plan_integer_convolution
+from compiler.kernels.cpu.integer_convolution import (
+    integer_convolution,
+    join_columns,
+    joins_columns,
+    plan_integer_convolution,
+)
 from compiler.kernels.cpu.integer_depthwise import (
     block_channels,
     integer_depthwise,
@@ -69,6 +74,8 @@ def lower_integer_conv(lowering: Lowering, node: ir.Node) -> None:
     if groups > 1 and grouped.shape[1:3] == (1, 1):
         _launch_depthwise(layer, source, epilogue)
         return
+    if joins_columns(channels, layer.window):
+        layer = replace(layer, weights=lowering.constant(join_columns(layer.numbers, layer.window)))
     dot, factors = choose_dot(lowering.host, layer.numbers)
     plan = plan_integer_winograd(lowering.host, dot, channels, epilogue.output.shape, layer.window)
     if groups == 1 and plan is not None and is_exact(layer.numbers[0]):

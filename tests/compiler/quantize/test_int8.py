@@ -162,7 +162,7 @@ def test_a_sum_that_is_slightly_wrong_is_caught(tmp_path, monkeypatch):
 
 def test_rounding_down_is_caught(tmp_path, monkeypatch):
     real = FORMULAS["ToByte"]
-    monkeypatch.setitem(FORMULAS, "ToByte", lambda site, x, k: real(site, x - 0.5 / k, k))
+    monkeypatch.setitem(FORMULAS, "ToByte", lambda site, x, k, c: real(site, x, k, c - 0.5))
     with pytest.raises(VerificationError, match=r"is (0\.9|1\.0) quantization steps off"):
         compile_int8(one_layer(), tmp_path)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from compiler import compile_model, targets
-from compiler.kernels.cpu.integer_dot import chain_lengths, choose_dot, from_chains
+from compiler.kernels.cpu.integer_dot import chain_lengths, choose_dot
 from compiler.lowering.context import Lowering
 from sdk import load_model
 from sdk.package.reading import Package
@@ -90,11 +90,13 @@ def test_winograd_is_used_up_to_the_largest_sum_that_it_can_hold(tmp_path, launc
 def chains_at_the_limit(g, channels, largest_factor):
     """1x1 weights in whose chains those of each sign add up to 128 times the chain's factor."""
     steps = chain_lengths(channels)[0]
-    shape = (1, 20, channels // (4 * steps), 2, 1)
+    shape = (20, channels // (4 * steps), 2)
     signs = [g.rng.multinomial(128, [1 / steps] * steps, shape) * sign for sign in (1, -1)]
-    chains = np.moveaxis(g.rng.permuted(np.concatenate(signs, -1), axis=-1), -1, 0)
-    factors = np.minimum(g.rng.integers(1, largest_factor + 1, shape), 127 // abs(chains).max(0))
-    return np.int8(from_chains(chains * factors, channels))
+    chains = g.rng.permuted(np.concatenate(signs, -1), axis=-1)
+    factors = np.minimum(g.rng.integers(1, largest_factor + 1, shape), 127 // abs(chains).max(-1))
+    # Of each step's four channels, the first two are in one chain and the others in the next.
+    by_step = (chains * factors[..., None]).reshape(*shape, steps, 2).swapaxes(2, 3)
+    return np.int8(by_step.reshape(1, 20, channels, 1))
 
 
 @pytest.mark.slow

@@ -82,7 +82,14 @@ def layers_to_keep_in_float(
     """
     overhead = sum(map(work_of, layers)) * _MIN_SHARE_OF_WORK
     ranked = sorted(layers, key=lambda layer: -(alone(layer) ** 2) / (work_of(layer) + overhead))
-    count = bisect.bisect_left(
-        range(len(ranked)), True, lo=1, key=lambda count: without(ranked[:count]) <= NOISE_LIMIT
-    )
+
+    def suffices(count: int) -> bool:
+        return without(ranked[:count]) <= NOISE_LIMIT
+
+    # A few layers usually suffice, so the count doubles before it is bisected.
+    enough = 1
+    while enough < len(ranked) and not suffices(enough):
+        enough *= 2
+    counts = range(min(enough, len(ranked)))
+    count = bisect.bisect_left(counts, True, lo=enough // 2 + 1, key=suffices)
     return [layer for layer in layers if layer in ranked[:count]]

@@ -96,7 +96,7 @@ class Int8Model:
             ]
             if recipe is not None:
                 samples += [partial(image_inputs, floats, recipe.preprocess, p) for p in images]
-            done = _quantize(job, float_build, targets, samples)
+            done = _quantize(job, float_build, floats, targets, samples)
             job.dump.graph("int8", done.model)
             self.graph, self._traceable = done.model.graph, {done.traceable.target: done.traceable}
             self._real = [sample() for sample in spread(samples, _VERIFIED_CALIBRATION_INPUTS)]
@@ -163,6 +163,7 @@ class _Quantized:
 def _quantize(
     job: Job,
     float_build: Build,
+    floats: Executor,
     targets: Sequence[Target],
     samples: Sequence[Callable[[], Tensors]],
 ) -> _Quantized:
@@ -175,7 +176,7 @@ def _quantize(
     measured = spread(samples, _MAX_MEASURED_INPUTS)
     expected = []
     for sample in samples:
-        tensors = trace(graph, float_build, sample()).all_values
+        tensors = trace(graph, float_build, sample(), floats).all_values
         calibration.observe(tensors)
         if sample in measured:
             expected.append(_named(tensors, watched))
@@ -193,9 +194,11 @@ def _quantize(
         chosen = {layer: each for layer, each in weights.items() if layer not in in_float}
         rewritten = _rewritten(model, chosen, grids)
         built = traceable_build(rewritten.graph, float_build.target, True, job.recipe)
-        actual = [
-            _named(trace(rewritten.graph, built, each()).values, watched) for each in measured
-        ]
+        with built.start() as integers:
+            actual = [
+                _named(trace(rewritten.graph, built, each(), integers).values, watched)
+                for each in measured
+            ]
         noise = noise_of(actual, expected) if watched else None
         others = [layer for layer in layers if layer not in chosen]
         return _Quantized(rewritten, built, others, noise)

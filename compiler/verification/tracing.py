@@ -6,6 +6,7 @@ A vm build keeps them all, when it is told not to reuse memory. A graph build le
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ from compiler.kernels.views import Storage
 from compiler.lowering.graph import lower_graph
 from compiler.targets import Target
 from sdk.package.recipe import Recipe
-from sdk.runtime.executor import Tensors
+from sdk.runtime.executor import Executor, Tensors
 from sdk.runtime.tensors import checked_inputs
 
 
@@ -47,11 +48,14 @@ def is_traceable(built: Build) -> bool:
     return built.executable.trace_layout is not None and built.accelerator is None
 
 
-def trace(graph: ir.Graph, built: Build, feeds: Tensors) -> Trace:
-    """Run a traceable build once, and return every value that it stored."""
+def trace(graph: ir.Graph, built: Build, feeds: Tensors, started: Executor | None = None) -> Trace:
+    """Run a traceable build once, and return every value that it stored.
+
+    A caller with many inputs saves loading the build each time by passing it as ``started``.
+    """
     layout = built.executable.trace_layout
     assert layout is not None
-    with built.start() as executor:
+    with nullcontext(started) if started else built.start() as executor:
         inputs = checked_inputs(feeds, executor.inputs)
         outputs, arena, numbers = executor.call(lambda session: session.trace(inputs))
     sizes = dict(zip(layout.symbols, numbers, strict=False))

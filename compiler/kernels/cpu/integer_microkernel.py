@@ -140,18 +140,22 @@ def _add_chain(
 ) -> None:
     """Sum a block in int16, and widen the sums into the tile."""
     words = 2 * lanes_of(tile[0][0].get())
-    sums: list[list[Expr]] = [[None for _ in row] for row in tile]
+    sums: list[list[Register]] = []
     for step in range(dot.steps):
         row = weight_row(step)
-        for pixel, totals in enumerate(sums):
+        for pixel in range(len(tile)):
             values = repeated(pixel, step)
-            totals[:] = [kernel.let(add_to_chain(t, values, w)) for t, w in zip(totals, row)]
+            if step == 0:
+                sums.append([kernel.register(add_to_chain(None, values, each)) for each in row])
+                continue
+            for total, weight in zip(sums[pixel], row, strict=True):
+                total.set(add_to_chain(total.get(), values, weight))
     factors: Sequence[Expr] = [constant(1, "int16", words)] * len(tile[0])
     if dot.has_factors:
         factors = [tirx.reinterpret(vector_type("int16", words), x) for x in weight_row(dot.steps)]
     for accumulators, totals in zip(tile, sums, strict=True):
         for acc, total, factor in zip(accumulators, totals, factors, strict=True):
-            acc.set(dot.multiply_add(kernel, acc.get(), total, factor))
+            acc.set(dot.multiply_add(kernel, acc.get(), total.get(), factor))
 
 
 def _repeat(inputs: Expr, lanes: int) -> Expr:

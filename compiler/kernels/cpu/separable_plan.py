@@ -3,7 +3,7 @@
 - A *panel* is the channels of one register tile of the expansion.
 - A *group* is the panels that move down the image together.
 - A *section* is a thread's rows. Threads split an image by rows, as most layers do, so that each
-  finds its input in its own cache. If sections would be too small, threads split the groups instead.
+  finds its input in its own cache. If sections would be too small, they split the groups instead.
 - A *strip* is a range of output columns, which is computed from top to bottom.
 - A *band* is the output rows of one step down a strip.
 """
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from compiler.graph.dims import Dim, ceil_div, estimate, is_static
 from compiler.kernels.cpu.input_packing import expected_width
+from compiler.kernels.cpu.microkernel import fits_in_registers
 from compiler.kernels.epilogue import Epilogue
 from compiler.kernels.views import View
 from compiler.kernels.window import Window2D, WindowAxis
@@ -42,8 +43,8 @@ _WHOLE_IMAGE_CACHES = 2.25
 _MAX_PLANES = 32
 _MIN_GROUP_CHANNELS = 64
 _MIN_DYNAMIC_STRIP = 56
-_MIN_SECTION_PIXELS = 64
-_SECTION_ROWS = 3
+# A section has at least this many pixels, and this many rows for each that it expands again.
+_SECTION_PIXELS, _SECTION_ROWS = 64, 3
 # Each thread expands again the rows that it shares with the thread above, so those must be few.
 _MIN_ROWS_PER_SHARED_ROW = 20
 
@@ -76,13 +77,17 @@ class Tile:
 
     pixels: int
     vectors: int
+    lanes: int
+
+    @property
+    def panel(self) -> int:
+        return self.vectors * self.lanes
 
 
 @dataclass(frozen=True)
 class SeparablePlan:
     """The block sizes. The expansion's tile sets the panel, even if there is no expansion."""
 
-    lanes: int
     group: int
     section: int
     strip: int
@@ -92,10 +97,6 @@ class SeparablePlan:
     project_tile: Tile
     # Whether a band's rows lie end to end in the output and in the operands of its epilogue.
     joins_rows: bool
-
-    @property
-    def panel(self) -> int:
-        return self.expand_tile.vectors * self.lanes
 
 
 def is_supported(depthwise: Layer) -> bool:
@@ -124,7 +125,8 @@ def is_worth_projecting(target: Target, block: Block, project: Layer) -> bool:
     """
     weights = project.weights.size + (block.expand.weights.size if block.expand else 0)
     return bool(
-        weights * _ITEMSIZE <= target.l2_bytes // 4
+        project.weights.shape[0] >= _MIN_LANES
+        and weights * _ITEMSIZE <= target.l2_bytes // 4
         and 2 * weights <= estimate(project.source.size)
         and _min_groups(block) == 1
     )
@@ -134,32 +136,25 @@ def plan_separable(target: Target, block: Block) -> SeparablePlan:
     """Choose the block sizes."""
     depthwise = block.depthwise
     _, height, width, channels = depthwise.source.shape
-    # LLVM keeps a vector in registers only if its length is a power of two.
-    lanes = min(target.vector_bytes // _ITEMSIZE, 1 << channels.bit_length() - 1)
-    registers = target.vector_registers - (1 if target.has_fma else 2)
     if block.expand:
-        vectors = ceil_div(channels, lanes)
-        expand_tile = _pointwise_tile(registers, height * width, vectors, channels // lanes)
+        expand_tile = _pointwise_tile(target, height * width, channels)
     else:
-        expand_tile = Tile(1, min(_CACHE_LINE // _ITEMSIZE, channels) // lanes)
-    group, strip, band = _cache_blocks(target, block, expand_tile.vectors * lanes)
+        lanes = _lanes(target, channels)
+        expand_tile = Tile(1, ceil_div(min(_CACHE_LINE // _ITEMSIZE, channels), lanes), lanes)
+    group, strip, band = _cache_blocks(target, block, expand_tile.panel)
 
     epilogue = (block.project or depthwise).epilogue
     _, _, outputs, filters = epilogue.output.shape
     joins_rows = 1 < strip == outputs and all(view.can_merge(1) for view in epilogue.views)
     row = strip if is_static(outputs) else outputs
-    vectors = ceil_div(filters, lanes)
     return SeparablePlan(
-        lanes=lanes,
         group=group,
         section=_min_section(block),
         strip=strip,
         band=band,
-        depthwise_pixels=_depthwise_pixels(registers, row, depthwise.window[1]),
+        depthwise_pixels=_depthwise_pixels(target, row, depthwise.window[1]),
         expand_tile=expand_tile,
-        project_tile=_pointwise_tile(
-            registers, row * band if joins_rows else row, vectors, vectors
-        ),
+        project_tile=_pointwise_tile(target, row * band if joins_rows else row, filters),
         joins_rows=joins_rows,
     )
 
@@ -203,7 +198,7 @@ def _min_section(block: Block) -> int:
     depthwise = block.depthwise
     width, stride = expected_width(depthwise.epilogue.output.shape[2]), depthwise.window[0].stride
     expanded = ceil_div(_shared_rows(block) * _SECTION_ROWS, stride)
-    return int(max(ceil_div(_MIN_SECTION_PIXELS, width), expanded))
+    return int(max(ceil_div(_SECTION_PIXELS, width), expanded))
 
 
 def _shared_rows(block: Block) -> int:
@@ -227,17 +222,27 @@ def _tiles(pixels: Dim, tile: int) -> float:
     return float(ceil_div(pixels, tile) if is_static(pixels) else estimate(pixels) / tile + 0.5)
 
 
-def _depthwise_pixels(registers: int, width: Dim, columns: WindowAxis) -> int:
+def _lanes(target: Target, channels: int) -> int:
+    # LLVM keeps a vector in registers only if its length is a power of two.
+    return min(target.vector_bytes // _ITEMSIZE, 1 << channels.bit_length() - 1)
+
+
+def _depthwise_pixels(target: Target, width: Dim, columns: WindowAxis) -> int:
     taps = columns.kernel_size
 
     def cycles(pixels: int) -> float:
         return _tiles(width, pixels) * (max(pixels, _FMAS_IN_FLIGHT) * taps + 2 * pixels + taps)
 
-    most = min(max(registers - taps + _WEIGHTS_IN_MEMORY, 1), registers - 1, _MAX_DEPTHWISE_PIXELS)
-    return min(range(1, most + 1), key=cycles)
+    # One register holds the input value; without FMA another holds each product.
+    free = target.vector_registers - (1 if target.has_fma else 2)
+    most = min(free - max(taps - _WEIGHTS_IN_MEMORY, 1), _MAX_DEPTHWISE_PIXELS)
+    return min(range(1, max(most, 1) + 1), key=cycles)
 
 
-def _pointwise_tile(registers: int, pixels: Dim, vectors: int, max_vectors: int) -> Tile:
+def _pointwise_tile(target: Target, pixels: Dim, filters: int) -> Tile:
+    lanes = _lanes(target, filters)
+    vectors = ceil_div(filters, lanes)
+
     def cycles(tile: Tile) -> float:
         loads = _LOAD_COST * (tile.pixels + tile.vectors)
         busiest = max(tile.pixels * tile.vectors, loads, _FMAS_IN_FLIGHT)
@@ -245,9 +250,9 @@ def _pointwise_tile(registers: int, pixels: Dim, vectors: int, max_vectors: int)
         return float(steps * (busiest + 0.16 * tile.pixels + tile.vectors / 2))
 
     tiles = [
-        Tile(count, width)
-        for width in range(1, min(max_vectors, _MAX_POINTWISE_VECTORS) + 1)
+        Tile(count, width, lanes)
+        for width in range(1, min(vectors, _MAX_POINTWISE_VECTORS) + 1)
         for count in range(1, _MAX_POINTWISE_PIXELS + 1)
-        if (count + 1) * width <= registers
+        if fits_in_registers(target, count, width)
     ]
     return min(tiles, key=cycles)

@@ -12,13 +12,14 @@ from functools import partial
 
 import onnx_ir as ir
 
-from compiler.graph.dims import Shape, ceil_div
+from compiler.graph.dims import Shape, ceil_div, round_up
 from compiler.graph.values import kind_of, operands
 from compiler.kernels.builder import Kernel
 from compiler.kernels.cpu.separable import separable_convolution
 from compiler.kernels.cpu.separable_plan import (
     Block,
     Layer,
+    Tile,
     is_supported,
     is_worth_expanding,
     is_worth_projecting,
@@ -122,27 +123,28 @@ def _kernel(lowering: Lowering, block: Block, target: Target) -> Kernel:
     plan = plan_separable(target, block)
     depthwise, expand, project = block.depthwise, block.expand, block.project
     row_means = None
-    if project:
-        weights = pack_panels(lowering, project.weights, plan.project_tile.vectors * plan.lanes)
-        project = replace(project, weights=weights)
-    elif depthwise.epilogue.output.dtype == "float32":
+    if not project and depthwise.epilogue.output.dtype == "float32":
         batch, height, width, channels = depthwise.epilogue.output.shape
-        row_means = allocate_row_means(
-            lowering, (batch, height, ceil_div(width, plan.strip), channels)
-        )
-    pack = partial(_with_overlapping_panels, lowering, plan.panel)
-    packed = Block(pack(depthwise), expand and pack(expand), project)
+        strips = ceil_div(width, plan.strip)
+        row_means = allocate_row_means(lowering, (batch, height, strips, channels))
+    packed = Block(
+        _packed(lowering, depthwise, plan.expand_tile),
+        expand and _packed(lowering, expand, plan.expand_tile),
+        project and _packed(lowering, project, plan.project_tile),
+    )
     return separable_convolution(target, plan, packed, row_means)
 
 
-def _with_overlapping_panels(lowering: Lowering, panel: int, layer: Layer) -> Layer:
-    """Pack a layer's weights in panels, the last of which ends at the last filter."""
-    weights, filters = layer.weights, layer.weights.shape[0]
-    if overlap := -filters % panel:
-        last = filters + overlap - panel
+def _packed(lowering: Lowering, layer: Layer, tile: Tile) -> Layer:
+    """Pack a layer's weights in panels, which are filled up with the last vector of filters."""
+    weights, (filters, *window) = layer.weights, layer.weights.shape
+    if filters % tile.panel:
+        whole, padded = filters - filters % tile.lanes, round_up(filters, tile.panel)
+        filled = View.allocate(weights.dtype, (padded, *window))
+        rest = filled.slice(0, whole, padded - whole)
         with lowering.at_load(weights):
-            whole = View.allocate(weights.dtype, (filters + overlap, *weights.shape[1:]))
-            lowering.copy(weights.slice(0, 0, last), whole.slice(0, 0, last))
-            lowering.copy(weights.slice(0, filters - panel, panel), whole.slice(0, last, panel))
-        weights = whole
-    return replace(layer, weights=pack_panels(lowering, weights, panel))
+            lowering.copy(weights.slice(0, 0, whole), filled.slice(0, 0, whole))
+            last = weights.slice(0, filters - tile.lanes, tile.lanes)
+            lowering.copy(last, rest.split(0, (rest.shape[0] // tile.lanes, tile.lanes)))
+        weights = filled
+    return replace(layer, weights=pack_panels(lowering, weights, tile.panel))

@@ -90,3 +90,12 @@ def test_one_package_serves_every_size(tmp_path):
     assert readers_of_the_image(g) == ["convolution"]
     sizes = [(1, 1, 1), (3, 7, 9), (0, 5, 5), (1, 3, 1500)]
     agree(g.model(), tmp_path, [[floats(batch, CHANNELS, *size)] for batch, *size in sizes])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", [3, 8], ids=["gates the image", "may pair products"])
+def test_a_small_image_with_many_channels(tmp_path, side):
+    g = Graph()
+    x, gates = g.input(2, 256, side, side), g.input(2, 256, 1, 1)
+    g.output(g.Conv(g.Mul(x, gates), g.weights(128, 256, 1, 1)))
+    agree(g.model(), tmp_path, [list(g.feeds.values())])

@@ -82,7 +82,7 @@ def separable_block(g, declared=None):
     y = layer(y, wide, 1, *kernel, group=wide, strides=strides, pads=pads)
     if narrows and keeps_size:
         return g.Add(layer(y, channels, wide, 1, 1), x)
-    return layer(y, pick(g, *CHANNELS), wide, 1, 1) if narrows else y
+    return layer(y, pick(g, *CHANNELS[3:]), wide, 1, 1) if narrows else y
 
 
 def conv_1d(g):

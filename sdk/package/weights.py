@@ -21,6 +21,7 @@ from sdk.package.archive import sha256
 _INDEX_LENGTH = struct.Struct("<Q")
 _INDEX = map_of(list_of(integer(), range(2, 3)))
 _NAME_LENGTH = 20
+_SMALL_BYTES = 64 << 10
 # Trained weights hardly shrink, and inflating is slow. Masks and tables that constant folding has
 # expanded shrink many times over.
 _MIN_DEFLATED_BYTES, _MIN_RATIO = 1 << 10, 2
@@ -33,8 +34,12 @@ def tensor_name(data: Bytes) -> str:
 
 
 def join_tensors(tensors: Mapping[str, Bytes]) -> Bytes:
-    """Return the member that holds these tensors, in this order."""
-    parts = {name: _deflated(data) for name, data in tensors.items()}
+    """Return the member that holds these tensors, in this order but with the small ones last.
+
+    Loading frees the member page by page, and a small tensor that it needs late would keep a page.
+    """
+    names = sorted(tensors, key=lambda name: tensors[name].size < _SMALL_BYTES)
+    parts = {name: _deflated(tensors[name]) for name in names}
     spans, size = {}, 0
     for name, part in parts.items():
         spans[name] = size, part.size

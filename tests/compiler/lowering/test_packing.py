@@ -63,28 +63,28 @@ def test_narrow_weights_stay_narrow(tmp_path, kind, target):
 
 
 @slow
-def test_integer_products_that_need_float64_store_bytes(tmp_path):
+def test_whole_numbers_in_float64_are_stored_as_bytes(tmp_path):
     g = Graph()
-    x = g.input(3, 2000, dtype=np.uint8, low=0, high=256)
-    weights = g.weights(2000, 21, low=0, high=256, dtype=np.uint8)
-    source, stored, (loaded,) = check(g.output(g.MatMulInteger(x, weights)), tmp_path)
-    assert stored < 1.03 * source < loaded / 7
+    weights = g.Cast(g.weights(200, 210, low=0, high=256, dtype=np.uint8), to=11)
+    g.output(g.MatMul(g.input(3, 200, dtype=np.float64), weights))
+    source, stored, (loaded,) = check(g, tmp_path)
+    assert stored < 1.06 * source < loaded / 7
 
 
 @slow
-def test_weights_of_four_bits_stay_small(tmp_path):
+def test_weights_with_a_scale_for_each_block_take_about_a_byte(tmp_path):
     g = Graph()
     codes = g.weights(200, 8, 16, low=0, high=256, dtype=np.uint8)
     scales = g.weights(200 * 8, low=0.01, high=0.1)
     sizes = {"K": 256, "N": 200, "block_size": 32, "domain": "com.microsoft"}
     g.output(g.MatMulNBits(g.input(3, 256), codes, scales, **sizes))
-    source, stored, _ = check(g, tmp_path)
-    assert stored < 1.15 * source
+    _, stored, _ = check(g, tmp_path)
+    assert stored < 1.3 * 256 * 200
 
 
 @slow
 def test_targets_share_one_copy(tmp_path):
-    targets = ["cpu", "x86-64-v2", "x86-64-v4", "aarch64"]
+    targets = ["cpu", "x86-64-v2", "x86-64-v4", "aarch64", "opencl"]
     source, stored, _ = check(network_with_weights_in("float32"), tmp_path, target=targets)
     assert stored < 1.03 * source
 

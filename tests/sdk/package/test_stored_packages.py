@@ -1,8 +1,8 @@
 """Packages that an earlier commit compiled must keep opening.
 
-Commit 4481c42 compiled those in tests/sdk/packages from `tests.sdk.models.colour_detector`, and the
-mock of AMD's compiler finished the DPU's. They are never rebuilt: if one fails, mend the SDK. A new
-format version adds a package beside them.
+Those in tests/sdk/packages were compiled from `tests.sdk.models.colour_detector`: version 1 by
+commit 4481c42, and each later version by the commit that added it. The mock of AMD's compiler
+finished the DPU's. They are never rebuilt: if one fails, mend the SDK.
 """
 
 import io

@@ -16,6 +16,7 @@ from compiler.kernels.cpu.winograd import (
     winograd_convolution,
     winograd_plans,
 )
+from compiler.kernels.cpu.winograd_stem import STEM_KERNEL, plan_stem, winograd_stem
 from compiler.kernels.epilogue import Epilogue
 from compiler.kernels.views import View
 from compiler.kernels.window import Window2D, window_area
@@ -40,6 +41,8 @@ def try_winograd(
     target, rank = lowering.host, lowering.schedule.winograd
     if rank is None or window_area(window) == 1:
         return False
+    if _try_stem(lowering, source, weights, window, epilogue):
+        return True
     model_bytes = max(_window_weight_bytes(lowering), _SMALL_MODEL_BYTES)
     max_growth = 1 + max(_SPARE_BYTES / model_bytes, _SPARE_SHARE)
     plans = winograd_plans(target, source, epilogue.output, window, max_growth)
@@ -62,6 +65,20 @@ def try_winograd(
     return plan is not None
 
 
+def _try_stem(
+    lowering: Lowering, source: View, weights: View, window: Window2D, epilogue: Epilogue
+) -> bool:
+    """Launch the kernel for an image's few channels if it pays, and return whether it did."""
+    plan = plan_stem(lowering.host, source, epilogue.output, window)
+    known = lowering.array(weights) if plan else None
+    if plan is None or known is None or needs_direct(known):
+        return False
+    filters = weights.transpose((1, 2, 3, 4))
+    packed = pack_panels(lowering, filters, plan.panel, None, plan.filter_transform)
+    lowering.launch(winograd_stem(lowering.host, plan, source, packed, epilogue))
+    return True
+
+
 def _window_weight_bytes(lowering: Lowering) -> int:
     """Return the size of the weights of all the graph's convolutions but the pointwise ones."""
     graph = lowering.group.nodes[0].graph
@@ -74,7 +91,7 @@ def _window_weight_bytes(lowering: Lowering) -> int:
 def uses_winograd(program: Program) -> bool:
     """Return whether any layer uses Winograd's convolution or his inner-product identity."""
     return any(
-        kernel.name in (WINOGRAD_KERNEL, PAIRED_KERNEL) for kernel in all_kernels(program.steps)
+        kernel.name in (WINOGRAD_KERNEL, STEM_KERNEL, PAIRED_KERNEL) for kernel in all_kernels(program.steps)
     )
 
 

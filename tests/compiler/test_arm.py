@@ -15,6 +15,7 @@ from sdk import load_model
 from sdk.bundle.tvm_runtime import GLIBC
 from sdk.package.reading import Package
 from tests import ROOT
+from tests.compiler.kernels.test_attention import transformer_block
 from tests.compiler.lowering.test_packing import network_with_weights_in
 from tests.compiler.operators.cases import CASES, random_graph
 from tests.compiler.quantize.layers import exact_answers, integer_layers
@@ -81,6 +82,14 @@ def small_network(declared=None):
 
 def test_a_network_agrees_with_onnx_runtime(board, tmp_path):
     g = small_network()
+    model = g.model()
+    (actual,) = board.run(cross_compile(model, tmp_path), g.feeds, threads=3)
+    assert not mismatches(model, actual, run_onnxruntime(model, g.feeds))
+
+
+@pytest.mark.full
+def test_a_transformer_block_agrees_with_onnx_runtime(board, tmp_path):
+    g = transformer_block(tokens=401)
     model = g.model()
     (actual,) = board.run(cross_compile(model, tmp_path), g.feeds, threads=3)
     assert not mismatches(model, actual, run_onnxruntime(model, g.feeds))

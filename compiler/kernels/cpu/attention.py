@@ -23,7 +23,13 @@ from tvm import tirx
 
 from compiler.graph.dims import Dim, ceil_div, is_static, round_up
 from compiler.kernels.builder import Kernel, KernelBuilder, product_of
-from compiler.kernels.cpu.microkernel import Accumulators, multiply_add, zeroed_tile
+from compiler.kernels.cpu.microkernel import (
+    Accumulators,
+    fits_in_registers,
+    multiply_add,
+    zeroed_tile,
+)
+from compiler.kernels.cpu.transpose import TRANSPOSED_ROWS, transpose_quads
 from compiler.kernels.epilogue import Epilogue, EpilogueEvaluator, EpilogueWriter
 from compiler.kernels.expressions import (
     Expr,
@@ -33,7 +39,6 @@ from compiler.kernels.expressions import (
     cast,
     concat_vectors,
     constant,
-    lanes_of,
     maximum,
     minimum,
     slice_vector,
@@ -48,6 +53,8 @@ _FLOAT, _FLOAT_BYTES = "float32", 4
 _PANEL_VECTORS = 3
 # With this many accumulators, a tile hides the latency of its multiply-adds.
 _TILE_KEYS = 8
+_UNROLLED_STEPS = 4
+# This many exponentials are computed together, to hide the latency of each.
 _INTERLEAVED_KEYS = 4
 # The largest score starts finite, so that a first block of masked keys does not give NaN.
 _LOWEST = float(np.finfo(np.float32).min)
@@ -103,21 +110,28 @@ class _Plan:
 def _plan(target: Target, operands: AttentionOperands) -> _Plan:
     lanes, panel = target.vector_bytes // _FLOAT_BYTES, panel_queries(target)
     (queries, depth), (keys, width) = operands.query.shape[-2:], operands.value.shape[-2:]
-    # One register holds the broadcast number; without FMA another holds each product.
-    free = target.vector_registers - (1 if target.has_fma else 2)
 
-    def cycles_per_query(tile: tuple[int, int]) -> float:
+    def cost_per_query(tile: tuple[int, int]) -> float:
+        """A step is bound by its multiply-adds, its loads or its latency."""
         rows, vectors = tile
         step = max(rows * vectors, rows + vectors, _TILE_KEYS) + (rows + vectors) / 8
         return float(ceil_div(width, vectors * lanes) * step / rows)
 
-    tiles = [(rows, n) for rows in (2, 3, 4, 6, 12) for n in (1, 2, 3, 4) if (rows + 1) * n <= free]
+    tiles = [
+        (rows, n)
+        for rows in (2, 3, 4, 6, 12)
+        for n in (1, 2, 3, 4)
+        if fits_in_registers(target, rows, n)
+    ]
+    score_rows = (
+        n for n in range(1, _TILE_KEYS + 1) if fits_in_registers(target, n, _PANEL_VECTORS)
+    )
     band_queries = target.l2_bytes // 3 // ((depth + width) * _FLOAT_BYTES)
     return _Plan(
         lanes,
         panel,
-        min(max(free // _PANEL_VECTORS - 1, 1), _TILE_KEYS),
-        *min(tiles, key=cycles_per_query),
+        max(score_rows),
+        *min(tiles, key=cost_per_query),
         block_keys=_even_part(keys, target.l1_bytes // 2 // (panel * _FLOAT_BYTES), _TILE_KEYS),
         band_panels=_even_part(ceil_div(queries, panel), band_queries // panel, 1),
     )
@@ -231,12 +245,16 @@ class _Attention:
             slot, part = kernel.unravel(vector, [self.plan.band_panels, _PANEL_VECTORS])
             rows = [kernel.let(minimum(vector * lanes + n, count - 1)) for n in range(lanes)]
 
-            def pack(at: Index, length: int) -> None:
-                pieces = [self.query.load([*batch, first + row, at], length) for row in rows]
-                for column, numbers in enumerate(_transposed(kernel, pieces)):
-                    self.packed_queries.store([slot, at + column, part * lanes], numbers)
+            def load(at: Index, length: int) -> list[Expr]:
+                return [self.query.load([*batch, first + row, at], length) for row in rows]
 
-            kernel.for_vectors(self.depth, self.depth, 4, pack)
+            quads, rest = divmod(self.depth, TRANSPOSED_ROWS)
+            with kernel.loop(quads) as quad:
+                at = quad * TRANSPOSED_ROWS
+                for n, numbers in enumerate(transpose_quads(kernel, load(at, TRANSPOSED_ROWS))):
+                    self.packed_queries.store([slot, at + n, part * lanes], numbers)
+            with kernel.loop(rest, self.depth - rest) as at:
+                self.packed_queries.store([slot, at, part * lanes], concat_vectors(load(at, 1)))
 
     def _pack_block(self, batch: Sequence[Index], first: Index, count: Index) -> None:
         """Copy a block's keys and values. The last is repeated if they do not fill one tile."""
@@ -311,7 +329,8 @@ class _Attention:
             with kernel.loop(step.keys % _INTERLEAVED_KEYS, whole * _INTERLEAVED_KEYS) as key:
                 weigh(key, 1)
             rescale = exp_of_nonpositive(kernel, self.largest.load(query, lanes) - largest)
-            self.rescale.store([column], rescale := kernel.let(rescale))
+            rescale = kernel.let(rescale)
+            self.rescale.store([column], rescale)
             self.sums.store(query, self.sums.load(query, lanes) * rescale + total.get())
             self.largest.store(query, largest)
 
@@ -342,7 +361,7 @@ class _Attention:
                 numbers = [left.load([row, at]) for row in range(rows)]
                 multiply_add(kernel, tile, numbers, right.memory, right.offset_of([at, 0]))
 
-        kernel.for_vectors(steps, steps, 4, add)
+        kernel.for_vectors(steps, steps, _UNROLLED_STEPS, add)
         return tile
 
     def _write_query(self, batch: Sequence[Index], query: Index, row: Index) -> None:
@@ -377,22 +396,3 @@ class _Attention:
 def _from(tensor: Tensor, corner: Sequence[Index]) -> Tensor:
     """Return the matrix on the last two axes that starts at this corner."""
     return Tensor(tensor.memory, tensor.offset_of(corner), (), tensor.strides[-2:])
-
-
-def _transposed(kernel: KernelBuilder, rows: Sequence[Expr]) -> list[Expr]:
-    """Return the columns of a matrix with a multiple of four rows, and up to four columns.
-
-    Four columns are shuffled within groups of four lanes, which every instruction set does fast.
-    """
-    rows, length = list(map(kernel.let, rows)), lanes_of(rows[0])
-    if length < 4:
-        return [concat_vectors([slice_vector(row, n, 1) for row in rows]) for n in range(length)]
-    lanes = len(rows)
-
-    def mix(a: Expr, b: Expr, pattern: Sequence[int]) -> Expr:
-        picks = [start + n % 4 + n // 4 * lanes for start in range(0, lanes, 4) for n in pattern]
-        return kernel.let(tirx.Shuffle([a, b], picks))
-
-    a, b, c, d = (kernel.let(concat_vectors(rows[n::4])) for n in range(4))
-    pairs = [(mix(a, b, zipped), mix(c, d, zipped)) for zipped in ((0, 4, 1, 5), (2, 6, 3, 7))]
-    return [mix(*pair, halves) for pair in pairs for halves in ((0, 1, 4, 5), (2, 3, 6, 7))]

@@ -9,7 +9,7 @@ from tvm import tirx
 
 from compiler.graph.dims import ceil_div, is_static
 from compiler.kernels.builder import KernelBuilder
-from compiler.kernels.expressions import Expr, Index, concat_vectors, lanes_of, minimum
+from compiler.kernels.expressions import Expr, Index, concat_vectors, minimum
 from compiler.kernels.memory import Tensor
 from compiler.kernels.views import View
 
@@ -48,8 +48,7 @@ def transpose_rows(
 
     def copy_vectors(column: Index, places: Sequence[Index]) -> None:
         quads = [tensor.memory.load(start + at * step, TRANSPOSED_ROWS) for at in places]
-        mixed = [concat_vectors(quads[n::TRANSPOSED_ROWS]) for n in range(TRANSPOSED_ROWS)]
-        for row, vector in enumerate(_transposed(kernel, mixed)):
+        for row, vector in enumerate(transpose_quads(kernel, quads)):
             scratch.store(row * max_columns + column, vector)
 
     whole = kernel.let(columns // lanes)
@@ -65,9 +64,9 @@ def transpose_rows(
     return replace(tensor, memory=scratch, offset=offset, strides=tuple(strides))
 
 
-def _transposed(kernel: KernelBuilder, vectors: Sequence[Expr]) -> list[Expr]:
-    """Transpose each 4 x 4 matrix that lies across the same lanes of four vectors."""
-    lanes = lanes_of(vectors[0])
+def transpose_quads(kernel: KernelBuilder, quads: Sequence[Expr]) -> list[Expr]:
+    """Return the four columns of a matrix whose rows, a multiple of four, have four lanes each."""
+    lanes = len(quads)
 
     def interleaved(left: Expr, right: Expr, half: int) -> Expr:
         picks = [
@@ -78,7 +77,7 @@ def _transposed(kernel: KernelBuilder, vectors: Sequence[Expr]) -> list[Expr]:
         ]
         return kernel.let(tirx.Shuffle([left, right], picks))
 
-    rows = [kernel.let(vector) for vector in vectors]
+    rows = [kernel.let(concat_vectors(quads[n::TRANSPOSED_ROWS])) for n in range(TRANSPOSED_ROWS)]
     for _ in range(2):
         rows = [interleaved(rows[n], rows[n + 2], half) for n in (0, 1) for half in (0, 1)]
     return rows

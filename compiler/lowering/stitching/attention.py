@@ -55,6 +55,10 @@ class _Link:
     def shape(self) -> Shape:
         return shape_of(self.group.output)
 
+    @property
+    def inputs(self) -> list[ir.Value]:
+        return operands(self.group.nodes[0])
+
     def queries_first(self, view: View) -> View:
         return _swapped(view) if self.transposed else view
 
@@ -63,12 +67,14 @@ class _Attention(StitchedGroup):
     def __init__(self, links: Sequence[_Link]) -> None:
         super().__init__([link.group for link in links])
         self._links = links
+        self._unstored = {part.output for part in self.parts}
         # The kernel's batch axes are the most finely split of the links'.
         self._batch = max((link.batch for link in links), key=len)
         softmax = [link.kind for link in links].index("Softmax")
-        self._queries, self._keys = links[softmax].shape[-2:][
-            :: -1 if links[softmax].transposed else 1
-        ]
+        rows, columns = links[softmax].shape[-2:]
+        self._queries, self._keys = (
+            (columns, rows) if links[softmax].transposed else (rows, columns)
+        )
         self._scoring = [link for link in links[:softmax] if link.group.elementwise]
         self._guard = next((link for link in links[softmax:] if not link.kind), None)
 
@@ -97,26 +103,27 @@ class _Attention(StitchedGroup):
 
     def _factors(self, lowering: Lowering, link: _Link) -> list[View]:
         """Return a product's stored operands, as they would be if it were not transposed."""
-        assert link.group.head is not None
-        inner = {part.output for part in self.parts}
-        views = [lowering.view(v) for v in operands(link.group.head) if v not in inner]
+        views = [lowering.view(v) for v in link.inputs if v not in self._unstored]
         views = [lowering.broadcast(view, (*link.shape[:-2], *view.shape[-2:])) for view in views]
         return [_swapped(view) for view in views[::-1]] if link.transposed else views
 
     def _result_order(self, lowering: Lowering) -> list[int]:
         """Lay the result out like the queries, so that merging its heads needs no copy."""
         first, last = self._links[0], self._links[-1]
-        assert first.group.head is not None
-        query = lowering.view(operand(first.group.head, int(first.transposed)))
+        query = lowering.view(first.inputs[first.transposed])
         query, rank = first.queries_first(query), len(last.shape)
-        order = query.order if query.rank == rank else range(rank)
-        order = [*(axis for axis in order if axis != rank - 1), rank - 1]
+        like_query = query.order if query.rank == rank else range(rank)
+        order = [*(axis for axis in like_query if axis != rank - 1), rank - 1]
         return [_swap(rank)[axis] for axis in order] if last.transposed else order
 
     def _scores(self, lowering: Lowering, placeholder: View) -> Epilogue:
         """Return the elementwise work on the scores, from all the links that have some."""
-        inner = {part.output for part in self.parts}
-        read = [(link, v) for link in self._scoring for v in link.group.operands if v not in inner]
+        read = [
+            (link, v)
+            for link in self._scoring
+            for v in link.group.operands
+            if v not in self._unstored
+        ]
         views = [_in_panels(lowering, self._operand(lowering, link, v)) for link, v in read]
 
         def formula(kernel: KernelBuilder, score: Expr, loaded: Sequence[Expr], lanes: int) -> Expr:
@@ -232,15 +239,13 @@ def _is_product(node: ir.Node) -> bool:
 
 def _suits_kernel(links: Sequence[_Link]) -> bool:
     first, last = links[0], links[-1]
-    assert first.group.head is not None and last.group.head is not None
-    left, right = map(shape_of, operands(first.group.head))
+    left, right = map(shape_of, first.inputs)
     head_sizes: list[Dim] = [left[-1], right[-2], last.shape[-2 if last.transposed else -1]]
     batch = max((link.batch for link in links), key=len)
     return (
         all(is_static(size) and 0 < size <= _LARGEST_HEAD for size in head_sizes)
         and 0 not in first.shape
-        and len(set(last.group.head.inputs)) == 2
-        and links[-2].group.output not in last.group.operands
+        and [*last.inputs, *last.group.operands].count(links[-2].group.output) == 1
         and all(_splits_into(link.batch, batch) for link in links)
     )
 

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from compiler.graph.dims import Shape, estimate, product
 from compiler.graph.values import dtype_of, kind_of, operand, producer, shape_of
 from compiler.kernels.cpu.normalization import Name, Step, normalization
+from compiler.kernels.views import View
 from compiler.lowering.context import Lowering
 from compiler.lowering.fusion import FusionGroup
 from compiler.lowering.operators.reduction import REDUCTION_KINDS
@@ -33,16 +34,20 @@ class _Normalization(StitchedGroup):
     def lower(self, lowering: Lowering) -> None:
         shape = shape_of(self.output)
         steps: dict[Name, Step] = {part.output: _step(part, shape) for part in self.parts}
-        read = [(value, part) for part in self.parts for value in _inputs(part)]
-        for value, part in read:
-            # Operands must fit their own part, which for a statistic is smaller than the output.
-            if value not in steps and value in part.operands:
-                lowering.broadcast(lowering.view(value), shape_of(part.output))
-        views = {value: lowering.view(value) for value, _ in read if value not in steps}
+        views = {
+            value: lowering.view(value)
+            for part in self.parts
+            for value in _inputs(part)
+            if value not in steps
+        }
+        for part in self.parts:
+            # An operand must also fit its own part, which for a statistic is the smaller shape.
+            for value in filter(views.__contains__, part.operands):
+                lowering.broadcast(views[value], shape_of(part.output))
         largest_first = sorted(views, key=lambda value: -estimate(views[value].size))
-        tensors = {value: lowering.broadcast(views[value], shape) for value in largest_first}
+        tensors: dict[Name, View] = {v: lowering.broadcast(views[v], shape) for v in largest_first}
         output = lowering.result(self.output, tensors[largest_first[0]].order)
-        lowering.launch(normalization(lowering.host, {**tensors}, steps, self._axes, output))
+        lowering.launch(normalization(lowering.host, tensors, steps, self._axes, output))
 
 
 def find_normalization(last: FusionGroup, producers: Producers) -> StitchedGroup | None:
@@ -101,7 +106,9 @@ def _inputs(part: FusionGroup) -> list[ir.Value]:
 
 
 def _step(part: FusionGroup, shape: Shape) -> Step:
-    if kind_of(part.head) == "Expand":
-        return Step(lambda kernel, result, operands, lanes: operands[0], _inputs(part), False)
-    reduction = part.head and (REDUCTION_KINDS[part.head.op_type], operand(part.head, 0))
-    return Step(part.formula, part.operands, shape_of(part.output) != shape, reduction)
+    if part.head is None:
+        return Step(part.formula, part.operands, is_statistic=shape_of(part.output) != shape)
+    source = operand(part.head, 0)
+    if part.head.op_type == "Expand":
+        return Step(lambda kernel, result, operands, lanes: operands[0], [source], False)
+    return Step(part.formula, part.operands, True, (REDUCTION_KINDS[part.head.op_type], source))

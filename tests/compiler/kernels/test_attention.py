@@ -3,9 +3,14 @@
 import numpy as np
 import pytest
 
+from compiler.lowering.graph import lower_graph
+from compiler.lowering.program import all_kernels
+from compiler.targets import host_target
 from tests.compiler.dynamic.checks import agree, floats
 from tests.compiler.kernels.test_separable import X86, kernel_names
 from tests.compiler.operators.running import compile_and_run, require_target
+from tests.compiler.passes.checks import simplify_only
+from tests.compiler.quantize.test_int8 import compile_int8, noise
 from tests.support.graphs import Graph, mismatches, run_onnxruntime
 
 FUSED = "attention"
@@ -78,6 +83,23 @@ def padded(g, batch, count, queries, keys, depth, width):
 FORMS = [plain, windows, guarded, convolutional, keys_first, padded]
 
 
+def transformer_block(tokens):
+    g = Graph()
+
+    def linear(x):
+        return g.Add(g.MatMul(x, g.weights(66, 66, low=-0.2, high=0.2)), g.weights(66))
+
+    x = g.input(2, tokens, 66)
+    normal = g.LayerNormalization(x, g.weights(66), g.weights(66))
+    q, k, v = (
+        g.Transpose(g.Reshape(linear(normal), [2, tokens, 3, 22]), perm=perm)
+        for perm in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+    )
+    scores = g.Add(g.Mul(g.MatMul(q, k), 0.2), g.weights(3, tokens, tokens))
+    mixed = g.Transpose(g.MatMul(g.Softmax(scores, axis=-1), v), perm=[0, 2, 1, 3])
+    return g.output(g.Add(linear(g.Reshape(mixed, [2, tokens, 66])), x))
+
+
 def random_sizes(rng):
     lengths = [rng.choice([rng.integers(2, 9), rng.integers(9, 70), rng.integers(170, 400)])
                for _ in range(2)]  # fmt: skip
@@ -109,6 +131,18 @@ def test_no_product_or_softmax_is_left(form, target):
     names = kernel_names(g, target)
     assert names.count(FUSED) == 1
     assert not {"softmax", "convolution"} & set(names)
+
+
+def test_a_transformer_block_copies_nothing():
+    program = lower_graph(simplify_only(transformer_block(tokens=9)), host_target())
+    names = [kernel.name for kernel in all_kernels(program.steps)]
+    assert (names[0], names[4], len(names)) == ("normalization", FUSED, 6)
+
+
+@pytest.mark.full
+def test_a_transformer_block_is_calibrated_and_verified_in_int8(tmp_path):
+    g = transformer_block(tokens=30)
+    assert 1e-4 < noise(compile_int8(g, tmp_path), g, g.feeds) < 0.05
 
 
 @pytest.mark.slow

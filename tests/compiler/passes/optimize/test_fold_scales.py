@@ -55,8 +55,8 @@ def test_other_arithmetic_stays(make):
 def test_shared_weights_are_scaled_for_one_user_only():
     g = Graph()
     weights = g.weights(2, 2, 1, 1)
-    g.output(g.Conv(g.Mul(g.Conv(g.input(1, 2, 3, 3), weights), 3.0), weights))
-    assert operators(simplified(g)) == ["Conv", "Conv"]
+    g.output(g.Conv(g.Relu(g.Mul(g.Conv(g.input(1, 2, 3, 3), weights), 3.0)), weights))
+    assert operators(simplified(g)) == ["Conv", "Relu", "Conv"]
 
 
 def test_a_scaled_result_does_not_keep_the_unscaled_name():

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from compiler.graph.dims import ceil_div, estimate
+from compiler.graph.dims import ceil_div
 from compiler.kernels.builder import Kernel, KernelBuilder, nested, product_of
 from compiler.kernels.cpu.convolution_plan import plan_convolution
 from compiler.kernels.cpu.input_packing import BandAxis, Patch, expected_width, pack_lines
@@ -173,12 +173,12 @@ class _Stem:
             kernel.for_vectors(run, run, kernel.lanes("float32"), transform)
 
     def _prefetch(self, patch: Patch, panel: Index, tile: Index, point: Index) -> None:
-        import os
+        """Prefetch one row of the tile's outputs for each point."""
         plan, output = self.plan, self.writer.output
-        if not os.environ.get("NO"):
-          y = patch.top + minimum(point, self.rows.outputs - 1)
-          first = self.kernel.let(output.offset_of([*patch.batch, y, patch.left + tile * plan.pixels, panel * plan.panel]))
-          for pixel, ahead in itertools.product(range(plan.pixels), range(0, plan.panel, cache_line_elements(output))):
+        y, x = patch.top + minimum(point, self.rows.outputs - 1), patch.left + tile * plan.pixels
+        first = self.kernel.let(output.offset_of([*patch.batch, y, x, panel * plan.panel]))
+        lines = range(0, plan.panel, cache_line_elements(output))
+        for pixel, ahead in itertools.product(range(plan.pixels), lines):
             output.memory.prefetch(first + pixel * output.strides[-2] + ahead)
 
     def _multiply(self, panel: Index, tile: Index, point: Index) -> None:
@@ -197,7 +197,9 @@ class _Stem:
             for number in range(steps):
                 at = divmod(number, self.channels)
                 values = [inputs.load([pixel, *at]) for pixel in range(plan.pixels)]
-                multiply_add(kernel, sums, values, self.weights.memory, weights + number * plan.panel)
+                multiply_add(
+                    kernel, sums, values, self.weights.memory, weights + number * plan.panel
+                )
         first = kernel.let(point * (plan.pixels * plan.panel))
         for number, register in enumerate(itertools.chain(*sums)):
             self.sums.store(first + number * plan.lanes, register.get())

@@ -91,7 +91,8 @@ def _window_weight_bytes(lowering: Lowering) -> int:
 def uses_winograd(program: Program) -> bool:
     """Return whether any layer uses Winograd's convolution or his inner-product identity."""
     return any(
-        kernel.name in (WINOGRAD_KERNEL, STEM_KERNEL, PAIRED_KERNEL) for kernel in all_kernels(program.steps)
+        kernel.name in (WINOGRAD_KERNEL, STEM_KERNEL, PAIRED_KERNEL)
+        for kernel in all_kernels(program.steps)
     )
 
 

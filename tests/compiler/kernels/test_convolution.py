@@ -29,6 +29,7 @@ def plans_of(request, monkeypatch, tmp_path):
         return plans
 
     monkeypatch.setattr(lowering, "plan_convolution", record)
+    monkeypatch.setattr(lowering, "try_winograd", lambda *operands: False)
     return check
 
 

@@ -112,7 +112,7 @@ class Lowering(ProgramBuilder):
     def constant(self, array: NDArray[Any]) -> View:
         """Add an array that the package stores as it is, and return its view."""
         view = View.allocate(array.dtype.name, array.shape)
-        flat = np.require(array, requirements="CA").reshape(-1)
+        flat = np.require(array, requirements=("C", "A")).reshape(-1)
         self.program.stored[view.storage] = self._known[view.storage] = flat
         self.program.constants.add(view.storage)
         return view
@@ -124,7 +124,7 @@ class Lowering(ProgramBuilder):
         array, is_weights = np.asarray(given, dtype_name_of(value)), _is_only_weights(value)
         # Weights are packed anyway, so a transposed array can stay as it lies in memory.
         order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis] * is_weights)
-        array = np.require(array.transpose(order), requirements="CA")
+        array = np.require(array.transpose(order), requirements=("C", "A"))
         tensor, was_weights, form = value.meta.get(_NARROW_FORM, (None, None, None))
         if tensor is not value.const_value or was_weights != is_weights:
             form = narrow_form(array, may_round=is_weights)

@@ -51,7 +51,7 @@ class Lowering(ProgramBuilder):
         self._scheduler = scheduler_of(graph)
         self.allocator = ResultAllocator(graph, self)
         # By value, the work that made it, with which a reader may still fuse. Only
-        # `operators.separable` and `operators.excitation` read the entries.
+        # the operators `separable`, `excitation` and `resize` read the entries.
         self.fusion_chains: dict[ir.Value, object] = {}
         self._lower_nodes = lower_nodes
         self._constant_views: dict[ir.Value, View] = {}

@@ -29,7 +29,7 @@ from compiler.kernels.expressions import (
     select,
     splat,
 )
-from compiler.kernels.portable.elementwise import builder_for, fill
+from compiler.kernels.portable.elementwise import Sample, builder_for, fill
 from compiler.kernels.views import View
 from compiler.targets import Target
 
@@ -75,6 +75,20 @@ class AxisScale:
 
 
 @dataclass(frozen=True)
+class Resizing:
+    """A tensor to resize along the axes in ``scales``. Antialiasing allows only one axis."""
+
+    source: View
+    sampling: Sampling
+    scales: Mapping[int, AxisScale]
+
+    @property
+    def cost(self) -> int:
+        """About how many pixels a sample reads."""
+        return int(support_size(self.sampling) ** (len(self.scales) + self.sampling.antialias))
+
+
+@dataclass(frozen=True)
 class _Axis:
     """One resized axis inside a kernel. All but ``length`` are float32."""
 
@@ -91,19 +105,24 @@ def support_size(sampling: Sampling) -> int:
     return {"nearest": 1, "linear": 2, "cubic": 4}[sampling.mode]
 
 
-def resize(
-    target: Target,
-    source: View,
-    sampling: Sampling,
-    scales: Mapping[int, AxisScale],
-    epilogue: Epilogue,
-) -> Kernel:
-    """Build a kernel that resizes the axes in ``scales``. Antialiasing allows only one axis."""
+def resize(target: Target, terms: Sequence[Resizing], epilogue: Epilogue) -> Kernel:
+    """Build a kernel that resizes each term to the output's shape, and adds them."""
     kernel = builder_for("resize", target)
+    samplers = [_sampler(kernel, term, epilogue.output) for term in terms]
+
+    def sample(index: list[Index], vector_axis: int, lanes: int) -> Expr:
+        return reduce(operator.add, [each(list(index), vector_axis, lanes) for each in samplers])
+
+    fill(kernel, epilogue, sample, sum(term.cost for term in terms))
+    return kernel.finish()
+
+
+def _sampler(kernel: KernelBuilder, term: Resizing, output: View) -> Sample:
+    source, sampling = term.source, term.sampling
     image = kernel.bind(source)
     axes = {
-        number: _bind(kernel, scale, image.shape[number], epilogue.output.shape[number])
-        for number, scale in scales.items()
+        number: _bind(kernel, scale, image.shape[number], output.shape[number])
+        for number, scale in term.scales.items()
     }
     working = "float64" if source.dtype == "float64" else "float32"
 
@@ -142,8 +161,7 @@ def resize(
                 result = select(tirx.Or(at < 0.0, at > axis.size - 1.0), beyond, result)
         return result
 
-    fill(kernel, epilogue, sample, support_size(sampling) ** (len(axes) + sampling.antialias))
-    return kernel.finish()
+    return sample
 
 
 def _bind(kernel: KernelBuilder, given: AxisScale, length: Index, resized_length: Dim) -> _Axis:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -16,12 +17,14 @@ from compiler.kernels.portable.resize import (
     COORDINATE_RULES,
     AxisScale,
     Number,
+    Resizing,
     Sampling,
     resize,
     support_size,
 )
 from compiler.kernels.views import View
 from compiler.lowering.context import Lowering
+from compiler.lowering.fusion import FusionGroup, has_one_reader
 from compiler.lowering.operators.registry import lowers
 
 # If a sample reads more pixels than this, one pass per axis is less work than a single pass.
@@ -46,7 +49,8 @@ def lower_resize(lowering: Lowering, node: ir.Node) -> None:
     def resized_along(axis: int, image: View) -> View:
         shape = image.slice(axis, 0, epilogue.output.shape[axis]).shape
         partly = View.allocate(image.dtype, shape, order)
-        lowering.launch_portable(resize, image, sampling, {axis: axes.pop(axis)}, Epilogue(partly))
+        along_one = Resizing(image, sampling, {axis: axes.pop(axis)})
+        lowering.launch_portable(resize, [along_one], Epilogue(partly))
         return partly
 
     # Along its vectors a CPU must gather lane by lane, so that axis goes first, while it is small.
@@ -61,7 +65,49 @@ def lower_resize(lowering: Lowering, node: ir.Node) -> None:
         turned = View.allocate(source.dtype, source.shape, final)
         lowering.copy(source, turned)
         source = turned
-    lowering.launch_portable(resize, source, sampling, axes, epilogue)
+    resizing = Resizing(source, sampling, axes)
+    if on_cpu and np.dtype(source.dtype).kind == "f":
+        _launch_sum(lowering, resizing, epilogue)
+    else:
+        lowering.launch_portable(resize, [resizing], epilogue)
+
+
+def _launch_sum(lowering: Lowering, own: Resizing, epilogue: Epilogue) -> None:
+    """Launch a Resize, in place of the earlier ones whose results are only added to it.
+
+    Feature pyramids sum several upsampled maps, each of which would be a pass over memory.
+    """
+    group, output = lowering.group, epilogue.output
+    terms, operands, nodes = [own], list(epilogue.operands), list(group.nodes)
+    for value in _summands(group):
+        earlier = lowering.fusion_chains.get(value)
+        if (
+            isinstance(earlier, Resizing)
+            and shape_of(value) == output.shape
+            and earlier.source.order[-1] == output.order[-1]
+        ):
+            terms.append(earlier)
+            nodes = [*lowering.remove_producer(value).nodes, *nodes]
+            nothing = lowering.constant(np.array(-0.0, output.dtype))
+            operands[group.operands.index(value)] = nothing.broadcast(output.shape)
+    kernel = resize(lowering.host, terms, replace(epilogue, operands=tuple(operands)))
+    lowering.emit(replace(kernel, nodes=tuple(nodes)))
+    if not group.elementwise:
+        lowering.fusion_chains[group.output] = own
+
+
+def _summands(group: FusionGroup) -> list[ir.Value]:
+    """Return the operands that are read only by a sum that holds the result of the group's head."""
+
+    def is_added(value: ir.Value) -> bool:
+        reader = value.consumers()[0] if has_one_reader(value) else None
+        return reader is not None and reader.op_type == "Add" and reader in group.elementwise
+
+    def total_of(value: ir.Value) -> ir.Value:
+        return total_of(value.consumers()[0].outputs[0]) if is_added(value) else value
+
+    total = total_of(group.nodes[0].outputs[0])
+    return [v for v in group.operands if total_of(v) is total]
 
 
 def _sampling(node: ir.Node) -> Sampling:

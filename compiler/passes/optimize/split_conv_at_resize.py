@@ -4,6 +4,8 @@ Feature pyramids and segmentation heads upsample coarse maps, concatenate them w
 mix the channels. That mix is a sum over the parts, and each term commutes with its Resize.
 """
 
+from functools import partial, reduce
+
 import numpy as np
 import onnx_ir as ir
 
@@ -51,23 +53,25 @@ def _split(build: Builder, node: ir.Node) -> ir.Value | None:
     weights, bias = constant_of(operand(node, 1)), optional_operand(node, 2)
     assert weights is not None
     blocks = np.split(weights, np.cumsum(widths)[:-1], axis=1)
-    shape, terms = shape_of(node.outputs[0]), []
+    hoisted = [number for number, resize in enumerate(resizes) if resize is not None]
     others = [number for number, resize in enumerate(resizes) if resize is None]
-    for resize, block in zip(resizes, blocks, strict=True):
-        if resize is not None:
-            # Resizing keeps a constant, so any one term can carry the bias.
-            own_bias = None if others or terms else bias
-            small = build.op("Conv", operand(resize, 0), block, own_bias, **attributes(node))
-            terms.append(resize_like(build, resize, small))
+
+    def convolved(numbers: list[int], image: ir.Value) -> ir.Value:
+        # Resizing keeps a constant, so any one term can carry the bias.
+        own_bias = bias if numbers == (others or hoisted[:1]) else None
+        block = np.concatenate([blocks[number] for number in numbers], axis=1)
+        return build.op("Conv", image, block, own_bias, **attributes(node))
+
+    small = [(r, convolved([n], operand(r, 0))) for n, r in enumerate(resizes) if r is not None]
+    # The last term's kernel adds the rest. A Conv hides that work best, but a Resize can take in
+    # the other Resizes.
+    terms = [resize_like(build, *each) for each in small[:1]]
     if others:
         joined = [parts[number] for number in others]
         rest = build.op("Concat", *joined, axis=1) if len(joined) > 1 else joined[0]
-        block = np.concatenate([blocks[number] for number in others], axis=1)
-        terms.append(build.op("Conv", rest, block, bias, **attributes(node)))
-    total, *later = terms
-    for term in later:
-        total = build.shaped(shape, "Add", total, term)
-    return total
+        terms.append(convolved(others, rest))
+    terms += [resize_like(build, *each) for each in small[1:]]
+    return reduce(partial(build.shaped, shape_of(node.outputs[0]), "Add"), terms)
 
 
 def _upsampling(part: ir.Value, is_joined: bool) -> ir.Node | None:

@@ -13,8 +13,8 @@ from tests.compiler.passes.checks import simplify_only
 from tests.support.graphs import Graph, mismatches, run_onnxruntime
 
 
-def kernel_names(g):
-    program = lower_graph(simplify_only(g), host_target())
+def kernel_names(g, fuse=True):
+    program = lower_graph(simplify_only(g), host_target(), fuse)
     return [kernel.name for kernel in all_kernels(program.steps)]
 
 

@@ -46,3 +46,20 @@ def test_the_bias_is_added_once_if_every_part_is_upsampled(tmp_path):
 @pytest.mark.parametrize("window", ["strides=[2,2]", "pads=[1,0,0,0]"])
 def test_a_convolution_that_moves_pixels_stays_whole(window):
     assert convolved_channels(pyramid(NECK.replace("Conv(", f"Conv<{window}>("), 58)) == [58]
+
+
+@pytest.mark.slow
+def test_maps_that_are_resized_to_the_size_of_another(tmp_path):
+    body = """leading = Shape<end=2>(coarse)
+        sides = Shape<start=2>(fine)
+        sizes = Concat<axis=0>(leading, sides)
+        turned = Neg(coarse)
+        a = Resize<mode="linear">(coarse, , , sizes)
+        b = Resize<mode="linear">(turned, , , sizes)
+        joined = Concat<axis=1>(a, fine, b)
+        y = Conv(joined, weights, bias)"""
+    model = pyramid(body, 101, "3,4", "A,B")
+    assert convolved_channels(model) == [48, 48, 5]
+    agree(
+        model, tmp_path, [[floats(2, 48, 3, 4), floats(2, 5, a, b)] for a, b in ((9, 13), (2, 1))]
+    )

@@ -32,7 +32,9 @@ def _bytecode_object(executable: Executable, machine: tvm.target.Target) -> byte
 def llvm_target(target: Target) -> tvm.target.Target:
     """Return TVM's description of the target's CPU."""
     triple = f"{target.architecture}-linux-gnu"
-    extensions = {"mattr": [f"+{target.byte_dot}"]} if target.byte_dot else {}
+    # PREFETCHW does nothing on the few x86-64 processors that lack it.
+    extensions = ["prfchw" if target.architecture == "x86_64" else None, target.byte_dot]
+    features = [f"+{name}" for name in extensions if name]
     return tvm.target.Target(
-        {"kind": "llvm", "mtriple": triple, "mcpu": target.llvm_cpu, **extensions}
+        {"kind": "llvm", "mtriple": triple, "mcpu": target.llvm_cpu, "mattr": features}
     )

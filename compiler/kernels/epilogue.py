@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compiler.kernels.builder import KernelBuilder
 from compiler.kernels.expressions import Expr, Index, concat_vectors, minimum, slice_vector
@@ -89,7 +89,8 @@ class EpilogueWriter(EpilogueEvaluator):
     """Evaluates an epilogue inside a kernel, and stores the values in its output."""
 
     def __init__(self, kernel: KernelBuilder, epilogue: Epilogue) -> None:
-        self.output = kernel.bind(epilogue.output)
+        output = kernel.bind(epilogue.output)
+        self.output = replace(output, memory=replace(output.memory, is_output=True))
         super().__init__(kernel, epilogue)
         self._register_lanes = kernel.lanes("float32")
         # Strided lanes are moved one by one, and interleaving would only lengthen that code.

@@ -37,6 +37,8 @@ class Memory:
     emit: Emit
     buffer: tirx.Buffer
     dtype: str
+    # Whether this is a kernel's output, and so is prefetched for writing.
+    is_output: bool = False
 
     def load(self, offset: Index, lanes: int = 1, step: Index = 1) -> Expr:
         """Load a vector whose lanes lie ``step`` elements apart."""
@@ -53,11 +55,13 @@ class Memory:
         return tirx.address_of(tirx.BufferLoad(self.buffer, [as_index(offset)]))
 
     def prefetch(self, offset: Index) -> None:
-        """Prefetch a cache line into L2. This is harmless even at an invalid address."""
-        read, second_level, data = (constant(flag, "int32") for flag in (0, 2, 1))
-        call = tirx.call_intrin(
-            "void", "tirx.prefetch", self.address(offset), read, second_level, data
-        )
+        """Prefetch a cache line into L2. This is harmless even at an invalid address.
+
+        A line of the output is taken from the other cores' caches too, or its store would wait.
+        """
+        second_level, data = 2, 1
+        flags = (constant(flag, "int32") for flag in (int(self.is_output), second_level, data))
+        call = tirx.call_intrin("void", "tirx.prefetch", self.address(offset), *flags)
         self.emit(tirx.Evaluate(call))
 
 

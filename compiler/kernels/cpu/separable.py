@@ -18,6 +18,7 @@ from compiler.graph.dims import ceil_div, is_static, round_up
 from compiler.kernels.builder import Kernel, KernelBuilder, product_of
 from compiler.kernels.cpu.input_packing import Patch
 from compiler.kernels.cpu.microkernel import (
+    cache_line_elements,
     multiply_add,
     prefetch_share,
     unroll_factor,
@@ -45,6 +46,7 @@ from compiler.kernels.window import window_area
 from compiler.targets import Target
 
 _DTYPE = "float32"
+_MAX_PREFETCHED_FILTERS = 128
 # This many vectors go through an activation together, to hide its latency.
 _INTERLEAVED_VECTORS = 8
 
@@ -248,6 +250,7 @@ class _Separable:
         total = kernel.register(self.zero)
         with kernel.loop(ceil_div(width, pixels)) as tile:
             first = kernel.let(tile * pixels)
+            self._prefetch_output(outputs, panel, vector, y, first)
             results = self._filter_tile(band, panel, vector, y, first)
             # Pixels beyond the row's end are stored on its last pixel, which then overwrites them.
             order = range(pixels - 1, -1, -1)
@@ -269,6 +272,30 @@ class _Separable:
             strips, columns = self.row_means.shape[2], self.writer.output.shape[2]
             mean = total.get() * splat(cast(strips, _DTYPE) / cast(columns, _DTYPE), self.lanes)
             self.row_means.store([*outputs.batch, y, band.strip, channel], mean)
+
+    def _prefetch_output(
+        self, outputs: Patch, panel: _Panel, vector: Index, y: Index, first: Index
+    ) -> None:
+        """Prefetch one tile's share of the next outputs, which another core may still hold."""
+        plan, output = self.plan, self.writer.output
+        if not _is(output.strides[-1], 1):
+            return
+        part, parts, channels = vector, self.vectors, plan.expand_tile.panel
+        channel = self._channel(panel, 0)
+        if self.project:
+            # The projection writes this band next, so all panels share its pixels.
+            part, parts = panel.slot * parts + vector, plan.group * parts
+            channel, channels = 0, min(output.shape[-1], _MAX_PREFETCHED_FILTERS)
+        elif plan.group == 1 < self.panels:
+            channel = channel + channels
+        else:
+            y = y + plan.band
+        pixels = ceil_div(plan.depthwise_pixels, parts)
+        x = outputs.left + first + part * pixels
+        start = self.kernel.let(output.offset_of([*outputs.batch, y, x, channel]))
+        for pixel in range(pixels):
+            for ahead in range(0, channels, cache_line_elements(output)):
+                output.memory.prefetch(start + (pixel * output.strides[-2] + ahead))
 
     def _filter_tile(
         self, band: _Band, panel: _Panel, vector: Index, y: Index, first: Index

@@ -39,8 +39,8 @@ _LOAD_COST = 1.4
 _BAND_PIXELS = 112
 # A whole image is one band if a panel of it fills at most this many L1 caches.
 _WHOLE_IMAGE_CACHES = 2.25
-# An expansion reads at most this many planes of a channels-first source.
-_MAX_PLANES = 32
+# An expansion of more channels is faster in a kernel of its own, sooner so if they are planes.
+_MAX_EXPANDED_CHANNELS, _MAX_EXPANDED_PLANES = 120, 32
 _MIN_GROUP_CHANNELS = 64
 _MIN_DYNAMIC_STRIP = 56
 # A section has at least this many pixels, and this many rows for each that it expands again.
@@ -107,15 +107,12 @@ def is_supported(depthwise: Layer) -> bool:
     )
 
 
-def is_worth_expanding(target: Target, expand: Layer) -> bool:
+def is_worth_expanding(expand: Layer) -> bool:
     """Return whether the kernel can fuse this layer before a depthwise one, and gains by it."""
     source = expand.source
-    # The weights of a panel that is a cache line wide must stay in L1.
-    return (
-        (source.strides[-1] == 1 or source.shape[-1] <= _MAX_PLANES)
-        and source.shape[-1] * _CACHE_LINE <= target.l1_bytes
-        and all(operand.strides[1:3] == (0, 0) for operand in expand.epilogue.operands)
-    )
+    is_same_everywhere = all(view.strides[1:3] == (0, 0) for view in expand.epilogue.operands)
+    most = _MAX_EXPANDED_CHANNELS if source.strides[-1] == 1 else _MAX_EXPANDED_PLANES
+    return is_same_everywhere and source.shape[-1] <= most
 
 
 def is_worth_projecting(target: Target, block: Block, project: Layer) -> bool:

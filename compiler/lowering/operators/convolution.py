@@ -169,8 +169,6 @@ def launch_direct(
         return
     gates = gates and gates.insert_axis(1).insert_axis(1).broadcast(source.shape)
     if try_paired(lowering, source, weights, window, epilogue, gates):
-        # That kernel gains more than fusion with a depthwise layer would.
-        lowering.fusion_chains.pop(lowering.group.output, None)
         return
     if gates and estimate(product(source.shape[1:-1])) < epilogue.output.shape[-1]:
         # The image is smaller than the weights, so it is the cheaper one to gate.

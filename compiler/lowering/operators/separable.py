@@ -62,7 +62,7 @@ def _try_depthwise(lowering: Lowering, depthwise: Layer) -> bool:
     expand = None
     if isinstance(before, Layer) and _are_same_pixels(before.epilogue.output, depthwise.source):
         expand = _with_pixels(before, depthwise.source.shape[:-1])
-    if expand and is_worth_expanding(lowering.target, expand):
+    if expand and is_worth_expanding(expand):
         block = Block(depthwise, expand)
         lowering.replace_producer(read, partial(_kernel, lowering, block))
     else:

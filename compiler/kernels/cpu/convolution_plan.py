@@ -13,7 +13,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from compiler.graph.dims import Dim, estimate, is_static, product
-from compiler.kernels.cpu.input_packing import BandAxis, plan_band
+from compiler.kernels.cpu.input_packing import BandAxis, line_planes, plan_band
 from compiler.kernels.cpu.microkernel import fits_in_registers
 from compiler.kernels.views import View
 from compiler.kernels.window import POINTWISE, Window2D, window_area
@@ -108,7 +108,7 @@ def plan_convolution(
         chunk=chunk,
         band=band,
         packs_input=_needs_packing(source, output, window, single_tile),
-        planes=_planes(source) if is_image and not band[1].unfolded else 0,
+        planes=line_planes(source) if is_image and not band[1].unfolded else 0,
         splits_bands=weight_bytes <= target.l2_bytes // 2,
         streams_weights=weight_bytes > target.l1_bytes and not single_tile,
         spreads_weights=weight_bytes > target.l1_bytes and single_tile,
@@ -158,14 +158,6 @@ def _choose_chunk(channels: Dim, limit: int) -> Dim:
         return channels
     divisors = [size for size in range(8, max(limit, 16) + 1, 4) if channels % size == 0]
     return max(divisors, default=channels)
-
-
-def _planes(image: View) -> int:
-    """Return the planes of an image whose lines are contiguous, or 0 if they are not."""
-    channels, (pitch, step) = image.shape[-1], image.strides[-2:]
-    if pitch == 1:
-        return int(channels)
-    return 1 if pitch == channels and step == 1 else 0
 
 
 def _needs_packing(source: View, output: View, window: Window2D, single_tile: bool) -> bool:

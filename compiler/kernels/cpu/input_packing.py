@@ -23,6 +23,7 @@ from compiler.kernels.expressions import (
     select,
 )
 from compiler.kernels.memory import Memory, Tensor
+from compiler.kernels.views import View
 from compiler.kernels.window import Window2D, WindowAxis
 
 _MIN_DYNAMIC_SIZE = 7
@@ -141,6 +142,16 @@ def pack_pixels(
                 lambda: copy(pixel, [*patch.batch, y, x]),
                 lambda: copy(pixel, None),
             )
+
+
+def line_planes(source: View) -> int:
+    """Return the ``planes`` for `pack_lines`, or 0 if the source's lines are not contiguous."""
+    channels, (pitch, step) = source.shape[-1], source.strides[-2:]
+    if not is_static(channels):
+        return 0
+    if pitch == 1:
+        return int(channels)
+    return 1 if pitch == channels and step == 1 else 0
 
 
 def pack_lines(

@@ -4,6 +4,8 @@ So few channels cannot fill a vector, which `winograd` needs for its transforms.
 vertical axis is transformed, with vectors along the image's lines, and the horizontal axis is
 convolved directly. A strided window is a sum of unstrided ones, its *phases*. They are padded to
 the same number of rows, so that they share their interpolation points and one output transform.
+
+The kernel also takes the other layers whose channels or filters are too few for `winograd`.
 """
 
 from __future__ import annotations
@@ -16,8 +18,19 @@ import numpy as np
 from compiler.graph.dims import ceil_div
 from compiler.kernels.builder import Kernel, KernelBuilder, nested, product_of
 from compiler.kernels.cpu.convolution_plan import plan_convolution
-from compiler.kernels.cpu.input_packing import BandAxis, Patch, expected_width, pack_lines
-from compiler.kernels.cpu.microkernel import cache_line_elements, multiply_add, zeroed_tile
+from compiler.kernels.cpu.input_packing import (
+    BandAxis,
+    Patch,
+    expected_width,
+    line_planes,
+    pack_lines,
+)
+from compiler.kernels.cpu.microkernel import (
+    cache_line_elements,
+    multiply_add,
+    unroll_factor,
+    zeroed_tile,
+)
 from compiler.kernels.cpu.winograd_transforms import (
     Algorithm,
     Matrix,
@@ -35,6 +48,8 @@ from compiler.targets import Target
 STEM_KERNEL = "winograd_stem"
 # More points would round too much, and more outputs would save little.
 _MAX_POINTS, _MAX_OUTPUTS = 9, 6
+# With more channels, the input of even one tile would overflow L1.
+_MAX_CHANNELS = 64
 # What the transforms cost for each vector that they read, in vector multiply-adds.
 _INPUT_COST, _OUTPUT_COST = 6, 6
 # A smaller saving is not worth the rounding error.
@@ -64,31 +79,35 @@ class StemPlan:
 
     @property
     def filter_transform(self) -> Matrix:
-        """The matrix that turns a window's weights into those of each point, column and phase."""
+        """The matrix that turns a window's weights into those of each point, phase and column."""
         (rows, columns), matrix = self.window, self.algorithm.filter_transform
         padded = np.eye(self.band[0].window.kernel_size, rows.kernel_size)
         phases = padded.reshape(-1, rows.stride, rows.kernel_size)
-        whole = np.einsum("pt,tsy,cx->pcsyx", matrix, phases, np.eye(columns.kernel_size))
+        whole = np.einsum("pt,tsy,cx->pscyx", matrix, phases, np.eye(columns.kernel_size))
         return np.asarray(whole.reshape(-1, window_area(self.window)))
 
 
 def plan_stem(target: Target, source: View, output: View, window: Window2D) -> StemPlan | None:
-    """Return a plan, unless direct convolution is about as fast or the input is not an image.
+    """Return a plan, unless direct convolution is about as fast or the input's lines have gaps.
 
     Both views are ``(batch, height, width, channels)``.
     """
-    direct, (down, across) = plan_convolution(target, source, output, window), window
-    if not direct.planes or source.dtype != "float32" or down.dilation > 1:
+    down, across = window
+    planes, channels = line_planes(source), source.shape[-1]
+    if not planes or channels > _MAX_CHANNELS or source.dtype != "float32" or down.dilation > 1:
         return None
-    taps, channels = ceil_div(down.kernel_size, down.stride), source.shape[-1]
+    direct = plan_convolution(target, source, output, window)
+    taps = ceil_div(down.kernel_size, down.stride)
     height, width = map(expected_width, output.shape[1:3])
     vectors = ceil_div(output.shape[-1], direct.lanes)
 
     def cost(outputs: int) -> float:
-        inputs = down.stride * channels
-        point = (inputs * across.kernel_size + _OUTPUT_COST) * vectors
-        point += _INPUT_COST * inputs * across.stride / direct.lanes
-        return float(ceil_div(height, outputs) * (outputs + taps - 1) * point)
+        points = outputs + taps - 1
+        # The products of the rows that pad the phases are left out at the last point.
+        lines = (outputs - 1) * down.stride + down.kernel_size
+        sums = (lines * across.kernel_size * channels + _OUTPUT_COST * points) * vectors
+        inputs = points * down.stride * across.stride * channels / direct.lanes
+        return float(ceil_div(height, outputs) * (sums + _INPUT_COST * inputs))
 
     outputs = min(range(2, min(_MAX_OUTPUTS, _MAX_POINTS + 1 - taps) + 1), key=cost, default=0)
     limit = _WORTHWHILE * height * window_area(window) * channels * vectors
@@ -101,9 +120,7 @@ def plan_stem(target: Target, source: View, output: View, window: Window2D) -> S
     columns = BandAxis(across, ceil_div(tiles, strips) * direct.pixels)
     if columns.unfolded:
         return None
-    return StemPlan(
-        window, (rows, columns), direct.planes, direct.lanes, direct.pixels, direct.vectors
-    )
+    return StemPlan(window, (rows, columns), planes, direct.lanes, direct.pixels, direct.vectors)
 
 
 def winograd_stem(
@@ -116,7 +133,7 @@ def winograd_stem(
 
 
 class _Stem:
-    """Writes the loops. Outermost first: band, panel, tile, point, window column."""
+    """Writes the loops. Outermost first: band, panel, tile, point, phase, column, channel."""
 
     def __init__(
         self, kernel: KernelBuilder, plan: StemPlan, source: View, weights: View, epilogue: Epilogue
@@ -182,24 +199,28 @@ class _Stem:
             output.memory.prefetch(first + pixel * output.strides[-2] + ahead)
 
     def _multiply(self, panel: Index, tile: Index, point: Index) -> None:
-        """Sum one point of a tile over the window's columns, the phases and the channels."""
+        """Sum one point of a tile over the phases, the window's columns and the channels."""
         kernel, plan, columns = self.kernel, self.plan, self.columns
         sums = zeroed_tile(kernel, "float32", plan.pixels, plan.vectors, plan.lanes)
-        steps = self.phases * self.channels
         channel_step = self.rows.extent * self.line if plan.planes > 1 else 1
-        strides = (columns.output_step * self.pixel_floats, self.line, channel_step)
-        with kernel.loop(columns.window.kernel_size) as column:
+        strides = (columns.output_step * self.pixel_floats, channel_step)
+        width, unroll = columns.window.kernel_size, unroll_factor(self.channels)
+        # The last point has the weights of each phase's last row, and so those of padding are 0.
+        padding = self.rows.window.kernel_size - plan.window[0].kernel_size
+        phases = self.phases - padding * (point // (self.points - 1))
+        with nested(kernel, [phases, width, self.channels // unroll]) as (phase, column, block):
+            line = point * self.phases + phase
             x = tile * (plan.pixels * columns.output_step) + column * columns.kernel_step
-            start = kernel.let(point * (self.phases * self.line) + x * self.pixel_floats)
-            inputs = Tensor(self.band, start, (), strides)
-            step = (point * columns.window.kernel_size + column) * steps
+            start = line * self.line + x * self.pixel_floats + block * (unroll * channel_step)
+            inputs = Tensor(self.band, kernel.let(start), (), strides)
+            step = (line * width + column) * self.channels + block * unroll
             weights = kernel.let(self.weights.offset_of([panel, step, 0]))
-            for number in range(steps):
-                at = divmod(number, self.channels)
-                values = [inputs.load([pixel, *at]) for pixel in range(plan.pixels)]
-                multiply_add(
-                    kernel, sums, values, self.weights.memory, weights + number * plan.panel
-                )
+            # This keeps LLVM from holding inputs for later columns, which would spill the sums.
+            self.weights.memory.prefetch(weights)
+            for channel in range(unroll):
+                values = [inputs.load([pixel, channel]) for pixel in range(plan.pixels)]
+                row = weights + channel * plan.panel
+                multiply_add(kernel, sums, values, self.weights.memory, row)
         first = kernel.let(point * (plan.pixels * plan.panel))
         for number, register in enumerate(itertools.chain(*sums)):
             self.sums.store(first + number * plan.lanes, register.get())

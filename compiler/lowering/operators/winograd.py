@@ -41,12 +41,12 @@ def try_winograd(
     target, rank = lowering.host, lowering.schedule.winograd
     if rank is None or window_area(window) == 1:
         return False
-    if _try_stem(lowering, source, weights, window, epilogue):
-        return True
     model_bytes = max(_window_weight_bytes(lowering), _SMALL_MODEL_BYTES)
     max_growth = 1 + max(_SPARE_BYTES / model_bytes, _SPARE_SHARE)
     plans = winograd_plans(target, source, epilogue.output, window, max_growth)
-    known = lowering.array(weights) if plans else None
+    if not plans:
+        return _try_stem(lowering, source, weights, window, epilogue)
+    known = lowering.array(weights)
     if known is None or needs_direct(known):
         return False
     direct = direct_cost(target, source, epilogue.output, window)
@@ -68,7 +68,7 @@ def try_winograd(
 def _try_stem(
     lowering: Lowering, source: View, weights: View, window: Window2D, epilogue: Epilogue
 ) -> bool:
-    """Launch the kernel for an image's few channels if it pays, and return whether it did."""
+    """Launch the kernel for few channels or filters if it pays, and return whether it did."""
     plan = plan_stem(lowering.host, source, epilogue.output, window)
     known = lowering.array(weights) if plan else None
     if plan is None or known is None or needs_direct(known):

@@ -71,6 +71,17 @@ def test_whole_number_weights_keep_the_exact_direct_sums(plans, tmp_path):
     assert not plans
 
 
+@pytest.mark.full
+def test_other_layers_of_few_channels_or_filters_take_it_too(plans, tmp_path):
+    g = Graph()
+    for channels, filters, side in [(32, 3, 5), (10, 1, 7), (2, 56, 7)]:
+        x = g.Transpose(g.input(1, 41, 37, channels), perm=[0, 3, 1, 2])
+        weights = g.weights(filters, channels, side, side)
+        g.output(g.Conv(x, weights, pads=[2] * 4, dilations=[1, 2]))
+    check(g, tmp_path)
+    assert len(plans) == 3
+
+
 def test_resnets_stem_takes_it(plans, tmp_path):
     g = Graph()
     y = g.Conv(g.input(1, 3, 45, 45), g.weights(64, 3, 7, 7), strides=[2, 2], pads=[3] * 4)

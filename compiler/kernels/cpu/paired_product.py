@@ -9,6 +9,8 @@ Where adders work beside the FMA units, a mix of pairs and plain products beats 
 
 The additions would lose the smaller operand's digits, so both operands are first *balanced*:
 filters, channels and rows are scaled by powers of two until their root mean squares are near 1.
+Every input of a row still adds its rounding error to every result, even where its weight is zero.
+Sparse weights, and rows that a few inputs dominate, are therefore left to plain products.
 
 Tiles, panels, chunks and bands are as in `convolution`, except that a band is a run of *rows* of
 the product, each of which holds one output pixel's whole window, as in im2col.
@@ -16,7 +18,8 @@ the product, each of which holds one output pixel's whole window, as in im2col.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -112,6 +115,8 @@ class PairedWeights(NamedTuple):
     panels: View
     channel_scales: View
     filter_scales: View
+    # The share of a row's sum of squares that each lane must hold for the row to be paired.
+    least_share: View
     # The negated terms of the even pairs and of the odd ones, as ``(panels, 2, panel)``.
     filter_terms: View
     # One byte, which is 1, or 0 on a processor where plain products are faster.
@@ -188,6 +193,7 @@ class _Band:
         self.source = kernel.bind(source)
         self.gates = gates and kernel.bind(gates)
         self.channel_scales = kernel.bind(weights.channel_scales)
+        self.least_share = kernel.bind(weights.least_share)
         self.has_adders = kernel.bind(weights.has_adders)
         self.pixels = [kernel.size(size) for size in pixels]
         self.paddings = [kernel.size(axis.padding) for axis in window]
@@ -272,24 +278,29 @@ class _Band:
             total = self.kernel.let(a * b + total)
         return total
 
-    def _folded(self, vector: Expr, lanes: int) -> Expr:
-        """Add a vector's halves until ``lanes`` are left."""
+    def _folded(
+        self, vector: Expr, lanes: int, join: Callable[[Expr, Expr], Expr] = operator.add
+    ) -> Expr:
+        """Join a vector's halves until ``lanes`` are left."""
         vector = self.kernel.let(vector)
         while (half := lanes_of(vector) // 2) >= lanes:
             low, high = slice_vector(vector, 0, half), slice_vector(vector, half, half)
-            vector = self.kernel.let(low + high)
+            vector = self.kernel.let(join(low, high))
         return vector
 
     def _balance(self, tile: Index, number: Index, squares: Expr) -> Expr:
         """Store a row's scale, and return its inverse.
 
         A row that has no usable scale keeps its size, and its tile takes plain products. Zeros,
-        infinities and NaN thus give what they give in any other kernel.
+        infinities and NaN thus give what they give in any other kernel. So does a row that a few
+        inputs dominate, which shows in a lane that holds none of them.
         """
         let = self.kernel.let
-        mean = let(self._folded(squares, 1) * constant(1 / self.depth, _FLOAT))
+        total = self._folded(squares, 1)
+        mean = let(total * constant(1 / self.depth, _FLOAT))
+        is_even = self._folded(squares, 1, minimum) >= total * self.least_share.load([0])
         lowest, highest = (constant(limit, _FLOAT) for limit in _MEAN_SQUARES)
-        is_usable = let(all_of(mean > lowest, mean < highest))
+        is_usable = let(all_of(mean > lowest, mean < highest, is_even))
         self.is_paired.store(tile, select(is_usable, self.is_paired.load(tile), 0))
         # Half the exponent gives a power of two near the square root.
         halved = (reinterpret(mean, "int32") >> _MANTISSA_BITS + 1) + (_EXPONENT_BIAS + 1) // 2

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,45 @@ _MAX_EXPONENT = 100
 _BLOCK_ELEMENTS = 1 << 18
 # These signs make the terms cancel where inputs are all positive, which keeps the sums small.
 _SIGNS = (1, 1, 1, 1, 1, -1, 1, -1)
+# A balanced weight below this size counts as zero.
+_NEGLIGIBLE = 2.0**-10
+# The inputs that a filter ignores may outweigh the others about 30 times. Its error is then 1e-5.
+_LEAST_SHARE = 2.0**-13
 
 
-def balancing_scales(weights: Floats) -> tuple[Floats, Floats]:
-    """Return the scales by filter and by k that ``(filters, channels, rows, columns)`` is made of.
+@dataclass(frozen=True)
+class Balance:
+    """The values for the fields of `PairedWeights` that have these names."""
+
+    filter_scales: Floats
+    channel_scales: Floats
+    least_share: float
+
+
+def find_balance(weights: Floats) -> Balance | None:
+    """Balance ``(filters, channels, rows, columns)``, or return None if they are too sparse.
+
+    They are if half of a filter or channel is negligible. One that is all zeros does no harm.
+    """
+    filter_scales, channel_scales = _balancing_scales(weights)
+    live_filters, live_channels = filter_scales != 0, channel_scales != 0
+    limits = np.abs(channel_scales) * np.float32(_NEGLIGIBLE)
+    by_channel, has_zeros = np.zeros(len(limits), int), False
+    for filters, block in _blocks(weights):
+        # The comparison is strict, so it leaves out the filters and channels whose scale is zero.
+        is_small = np.abs(block) < filter_scales[filters, None] * limits
+        if 2 * is_small.sum(axis=1).max() >= live_channels.sum():
+            return None
+        by_channel += is_small.sum(axis=0)
+        has_zeros = has_zeros or not block[is_small].all()
+    if 2 * by_channel.max() >= live_filters.sum():
+        return None
+    # Without zeros no input is ignored, and plain sums would round a huge one just as badly.
+    return Balance(filter_scales, channel_scales, _LEAST_SHARE * has_zeros)
+
+
+def _balancing_scales(weights: Floats) -> tuple[Floats, Floats]:
+    """Return the scales by filter and by k that the weights are made of.
 
     Dividing by both leaves every filter and every channel with a root mean square near 1. The
     channels' scales move to the inputs, so an input counts as large only if its products are.
@@ -43,12 +78,15 @@ def balancing_scales(weights: Floats) -> tuple[Floats, Floats]:
     return _root(filters / largest), _root(channels * largest) * signs
 
 
-def _squares(weights: Floats) -> Iterator[Floats]:
-    """Yield the squares as ``(filters, k)``, in blocks that keep the memory small."""
+def _blocks(weights: Floats) -> Iterator[tuple[slice, Floats]]:
+    """Yield runs of filters, and their weights as ``(filters, k)``, to keep the memory small."""
     count = max(_BLOCK_ELEMENTS // weights[0].size, 16)
-    for start in range(0, len(weights), count):
-        block = weights[start : start + count].transpose(0, 2, 3, 1)
-        yield np.square(block, dtype=np.float64).reshape(len(block), -1)
+    for filters in (slice(start, start + count) for start in range(0, len(weights), count)):
+        yield filters, weights[filters].transpose(0, 2, 3, 1).reshape(-1, weights[0].size)
+
+
+def _squares(weights: Floats) -> Iterator[Floats]:
+    return (np.square(block, dtype=np.float64) for _, block in _blocks(weights))
 
 
 def _inverse(values: Any) -> Floats:

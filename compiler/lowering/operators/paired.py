@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from compiler.graph.dims import is_static
 from compiler.graph.shapes import known_shape
 from compiler.kernels.builder import Address, Kernel
 from compiler.kernels.cpu.paired_product import PairedWeights, paired_product, plan_paired
-from compiler.kernels.cpu.paired_weights import balance_weights, balancing_scales
+from compiler.kernels.cpu.paired_weights import Balance, balance_weights, find_balance
 from compiler.kernels.epilogue import Epilogue
 from compiler.kernels.views import View, collapse
 from compiler.kernels.window import Window2D
@@ -46,9 +43,10 @@ def try_paired(
         return False
     keys = [(field, weights, plan.panel) for field in PairedWeights._fields]
     if keys[0] not in lowering.packed:
-        lowering.packed.update(
-            zip(keys, _prepare(lowering, weights, known, plan.panel), strict=True)
-        )
+        if (balance := find_balance(known)) is None:
+            return False
+        made = _prepare(lowering, weights, balance, plan.panel)
+        lowering.packed.update(zip(keys, made, strict=True))
     prepared = PairedWeights(*(lowering.packed[key] for key in keys))
     pixels, rows = epilogue.output.shape[:-1], epilogue.with_views(views)
     lowering.launch(
@@ -76,14 +74,15 @@ def _is_batched(lowering: Lowering) -> bool:
     return {size for value in graph.inputs for size in (known_shape(value) or (None,))[:1]} != {1}
 
 
-def _prepare(lowering: Lowering, weights: View, known: NDArray[Any], panel: int) -> PairedWeights:
+def _prepare(lowering: Lowering, weights: View, balance: Balance, panel: int) -> PairedWeights:
     packed = pack_panels(lowering, weights, panel)
-    filter_scales, channel_scales = balancing_scales(known)
+    filter_scales = np.pad(balance.filter_scales, (0, -len(balance.filter_scales) % panel))
     flag = View.allocate("uint8", (1,))
     paired = PairedWeights(
         panels=View.allocate(packed.dtype, packed.shape),
-        channel_scales=lowering.constant(channel_scales),
-        filter_scales=lowering.constant(np.pad(filter_scales, (0, -len(known) % panel))),
+        channel_scales=lowering.constant(balance.channel_scales),
+        filter_scales=lowering.constant(filter_scales),
+        least_share=lowering.constant(np.array([balance.least_share], np.float32)),
         filter_terms=View.allocate(packed.dtype, (packed.shape[0], 2, panel)),
         has_adders=flag,
     )

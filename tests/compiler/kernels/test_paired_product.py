@@ -176,3 +176,38 @@ def test_a_model_that_magnifies_rounding_errors_is_built_without_it(tmp_path, pl
     assert any("direct convolution" in line for line in lines)
     with load_model(package) as compiled:
         assert not mismatches(g.model(), compiled.run(g.feeds), run_onnxruntime(g.model(), g.feeds))
+
+
+def test_a_huge_input_does_not_reach_a_filter_that_ignores_it(tmp_path, plans):
+    random = np.random.default_rng(0)
+    x, weights = random.normal(size=(64, 256)), random.normal(size=(256, 256))
+    weights[:4, 9] = 0
+    x[:30, :4] *= np.geomspace(1, 1e9, 30)[:, None]
+    x[40] = np.eye(256)[2]
+    y, expected = run(package_of(product_of(weights, len(x)), tmp_path), x), x @ weights
+    assert plans
+    assert np.abs(y - expected)[:, 9].max() < 2e-5 * np.abs(expected[:, 9]).max()
+    assert y[40, 9] == 0
+
+
+def with_one(weights, place):
+    """Return the weights with only the first number left of a filter's or a channel's."""
+    weights[place][1:] *= 1e-12
+    return weights
+
+
+SPARSE = {
+    "blocks": lambda weights: weights * np.kron(np.eye(2), np.ones((128, 128))),
+    "a one-hot filter": lambda weights: with_one(weights, (..., 5)),
+    "a channel for one filter": lambda weights: with_one(weights, 5),
+}
+
+
+@pytest.mark.parametrize("kind", SPARSE)
+def test_sparse_weights_keep_exact_zeros(tmp_path, plans, kind):
+    random = np.random.default_rng(0)
+    x, weights = random.normal(size=(64, 256)), SPARSE[kind](random.normal(size=(256, 256)))
+    x[:, :128] = 0
+    y = run(package_of(product_of(weights, len(x)), tmp_path), x)
+    assert (np.abs(y - x @ weights) <= 1e-6 * (np.abs(x) @ np.abs(weights))).all()
+    assert not plans

@@ -36,7 +36,6 @@ from compiler.quantize.layers import IntegerWeights, layers_to_calibrate, work_o
 from compiler.quantize.rewrite import Choice, rewrite_layers
 from compiler.targets import Target, host_target
 from compiler.verification import Verdict, verify
-from compiler.verification.compaction import compact_answer
 from compiler.verification.comparison import TOLERANCE
 from compiler.verification.kernels import KernelComparison
 from compiler.verification.samples import MAX_IMAGES, image_for_one_run, image_inputs
@@ -125,12 +124,12 @@ class Int8Model:
             errors = [comparison.check(self._generated, answer)]
             errors += [comparison.check(feeds, executor.run(feeds)) for feeds in self._real]
         self._say(comparison.summary(len(errors)))
-        outputs, limits = compact_answer(answer, answer, TOLERANCE), (target.name, self._drift)
-        reference = Reference(self._generated, outputs, TOLERANCE, *limits, patterns=self._patterns)
+        limits = TOLERANCE, target.name, self._drift
+        reference = Reference(self._generated, dict(answer), *limits, patterns=self._patterns)
         scores = None
         if self._hides_scores:
             scores = scores_before_selection(self.graph, built, self._generated, is_portable=False)
-        return Verdict(max(errors), reference, scores)
+        return Verdict(max(errors), reference, answer, TOLERANCE, scores)
 
 
 @contextmanager

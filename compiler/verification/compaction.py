@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
 
+from compiler.verification.comparison import TOLERANCE
 from sdk.package.compact.pattern import Pattern
 from sdk.package.compact.residues import Residues
 from sdk.package.compact.sketch import Expected, Sketch
@@ -15,6 +17,9 @@ from sdk.runtime.executor import Tensors
 # The first is a colour photo of 147 x 147 pixels, on which detectors still find a portrait.
 _INPUT_BYTES = (64 << 10, 256 << 10, 1 << 20)
 _OUTPUT_BYTES = 80 << 10
+_LEVEL_BYTES = 400 << 10
+# The steps that are tried for levels, in tolerances. Coarser levels deflate better.
+_LEVEL_STEPS = (1, 2, 4)
 _REGION_BYTES = 16 << 10
 # How much larger a sketch may become so that rounding errors do not raise its limit.
 _MAX_GROWTH = 4
@@ -32,13 +37,25 @@ def input_patterns(feeds: Tensors) -> Iterator[dict[str, Pattern]]:
             }
 
 
-def compact_answer(expected: Tensors, actual: Tensors, tolerance: float) -> dict[str, Expected]:
-    """Return the expected outputs, with sketches for the large ones. ``actual`` passes them all."""
-    shares = _shares(expected, _OUTPUT_BYTES)
-    return {
-        name: _sketched(tensor, actual[name], tolerance, shares[name]) if name in shares else tensor
-        for name, tensor in expected.items()
-    }
+def compact_answer(
+    expected: Tensors,
+    actual: Tensors,
+    tolerance: float,
+    loosest: Mapping[str, float] | None = None,
+) -> dict[str, Expected]:
+    """Return the expected outputs, with sketches for the large ones.
+
+    ``actual`` passes them all at ``tolerance``. ``loosest`` gives for each output the highest
+    tolerance with which any variant is checked, if that differs.
+    """
+    answer: dict[str, Expected] = dict(expected)
+    room = _LEVEL_BYTES
+    for name, share in _shares(expected, _OUTPUT_BYTES).items():
+        step = max(tolerance, (loosest or {}).get(name, 0))
+        first = _levelled(Sketch.of(expected[name], share), expected[name], step, room)
+        room -= first.levels.size
+        answer[name] = _grown(first, expected[name], actual[name], tolerance, share)
+    return answer
 
 
 def compact_region_inputs(inputs: Tensors) -> dict[str, NDArray[Any] | Residues]:
@@ -47,16 +64,26 @@ def compact_region_inputs(inputs: Tensors) -> dict[str, NDArray[Any] | Residues]
     return {name: Residues.of(each) if name in large else each for name, each in inputs.items()}
 
 
-def _sketched(
-    expected: NDArray[Any], actual: NDArray[Any], tolerance: float, share: int
+def _levelled(sketch: Sketch, expected: NDArray[Any], tolerance: float, room: int) -> Sketch:
+    """Add the finest levels that fit, if the tolerance allows for more than float32's rounding."""
+    if tolerance <= TOLERANCE or expected.dtype.kind != "f":
+        return sketch
+    tried = (sketch.with_levels(expected, steps * tolerance) for steps in _LEVEL_STEPS)
+    return next((each for each in tried if each.levels.size <= room), sketch)
+
+
+def _grown(
+    sketch: Sketch, expected: NDArray[Any], actual: NDArray[Any], tolerance: float, share: int
 ) -> Expected:
+    """Double a sketch until it passes ``actual``, and that one's rounding errors hide no fault."""
     size = share
     while size < expected.nbytes:
-        sketch = Sketch.of(expected, size)
-        is_settled = size >= _MAX_GROWTH * share or sketch.is_sharp(actual, tolerance)
-        if is_settled and sketch.error(actual) <= tolerance:
+        is_sharp = sketch.step == tolerance or sketch.is_sharp(actual, tolerance)
+        if (is_sharp or size >= _MAX_GROWTH * share) and sketch.error(actual) <= tolerance:
             return sketch
         size *= 2
+        larger = Sketch.of(expected, size)
+        sketch = replace(sketch, sample=larger.sample, sums=larger.sums)
     return expected
 
 

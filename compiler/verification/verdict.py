@@ -8,7 +8,7 @@ are compared and stored.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -39,13 +39,27 @@ class Verdict:
     """The worst relative error, and the input and answer that ``sightpack check`` replays."""
 
     relative_error: float
+    # With its outputs still whole.
     reference: Reference
+    # The build's own answer to the reference's input, and how far off that was allowed to be.
+    actual: Tensors
+    tolerance: float
     # What `check` should compare besides the outputs, if those prove too little.
     scores: Scores | None = None
 
-    def reference_for(self, builds: Iterable[Build]) -> Reference:
+    def reference_for(self, builds: Collection[Build]) -> Reference:
         """Return the reference for a package of these builds of the verified graph."""
-        return self.scores.added_to(self.reference, builds) if self.scores else self.reference
+        whole = self.reference
+        loosest = {
+            name: max(
+                b.target.tolerance or whole.tolerances(b.target.name).get(name, 0) for b in builds
+            )
+            for name in whole.outputs
+        }
+        expected = {name: np.asarray(tensor) for name, tensor in whole.outputs.items()}
+        outputs = compact_answer(expected, self.actual, self.tolerance, loosest)
+        reference = replace(whole, outputs=outputs)
+        return self.scores.added_to(reference, builds) if self.scores else reference
 
 
 class _Merit(NamedTuple):
@@ -130,7 +144,7 @@ class _Verification:
             )
         for line in self._comparison.summary(max(errors), count):
             self._say(line)
-        return Verdict(max(errors), reference, scores)
+        return Verdict(max(errors), reference, stored.actual, self._comparison.tolerance, scores)
 
     def _run_own_samples(self) -> None:
         for sample in self._samples.usual():
@@ -246,9 +260,8 @@ class _Verification:
 
     def _reference(self, stored: _Run, patterns: dict[str, Pattern]) -> Reference:
         answer = stored.agreement.answer if stored.agreement else stored.actual
-        outputs = compact_answer(answer, stored.actual, self._comparison.tolerance)
         tolerance = self._comparison.stored_tolerance
-        reference = Reference(stored.sample.feeds, outputs, tolerance, patterns=patterns)
+        reference = Reference(stored.sample.feeds, dict(answer), tolerance, patterns=patterns)
         agreed = [(run, run.agreement) for run in self._runs if run.agreement]
         # The front end for TFLite computes the same integers on every machine.
         if self._source.quantized or not any(each.is_own for _, each in agreed):

@@ -14,23 +14,33 @@ measures r on the machine that checks, so one sketch serves float32, float16 and
 At a tolerance T, a tensor passes if no sampled error exceeds T and no bucket's exceeds
 max(T, T / 2 + 7 s). The T / 2 is for the few largest rounding errors, which the sample misses. So
 the limit for a single element is T, as for a whole tensor, while 14 s <= T.
+
+In float16 and int8, errors are near T everywhere, and the sums would hide a lone element that is
+tens of T off. A sketch can therefore also hold *levels*: every element rounded to a step of T, as
+deflated `residues`. A tensor within one step of the answer matches them, and none with an element
+that is two steps off does.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, field, replace
 from typing import Any, Union
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from sdk.base.compare import relative_error
-from sdk.base.memory import Bytes
+from sdk.base.memory import Bytes, as_bytes
 from sdk.package.compact.hashing import digest_of, random_bytes, random_indices
+from sdk.package.compact.residues import Residues, packed_size
 
 _DEVIATIONS = 7
 _BUCKETS_PER_SAMPLE = 4
+_MAX_LEVEL = np.iinfo(np.int16).max
+# Levels that do not match show an error above one step. This many steps are then reported.
+_MISMATCH_STEPS = 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +53,10 @@ class Sketch:
     scale: float
     sample: NDArray[np.float32]
     sums: NDArray[np.float32]
+    # The levels, with their step in units of the scale. The step is zero if there are none.
+    step: float = 0.0
+    levels_digest: Bytes = field(default_factory=lambda: as_bytes(b""))
+    levels: Bytes = field(default_factory=lambda: as_bytes(b""))
 
     def __post_init__(self) -> None:
         if not (
@@ -50,6 +64,7 @@ class Sketch:
             and self.sums.size == self.sample.size * _BUCKETS_PER_SAMPLE
             and math.prod(self.shape) > 0
             and 0 < self.scale < math.inf
+            and (self.step == 0 or 1 / _MAX_LEVEL < self.step < math.inf)
         ):
             raise ValueError("the parts of a sketch do not fit together")
 
@@ -60,6 +75,12 @@ class Sketch:
             return _sketch(tensor, 1.0, 0)
         scale = float(np.abs(tensor).max(where=np.isfinite(tensor), initial=0.0)) or 1.0
         return _sketch(tensor, scale, max(max_bytes // (4 * (1 + _BUCKETS_PER_SAMPLE)), 1))
+
+    def with_levels(self, tensor: NDArray[Any], step: float) -> Sketch:
+        """Add the levels of the summarised floats. No tolerance may then be above ``step``."""
+        residues = Residues.of(_levels(tensor, self.scale, step))
+        deflated = as_bytes(zlib.compress(residues.packed.data))
+        return replace(self, step=step, levels_digest=residues.digest, levels=deflated)
 
     def error(self, actual: ArrayLike) -> float:
         """Estimate ``relative_error``: return the lowest tolerance at which a tensor passes."""
@@ -75,13 +96,24 @@ class Sketch:
             return math.inf
         sampled = float(np.abs(found.sample - self.sample).max())
         summed = float(np.abs(found.sums - self.sums).max())
-        return max(sampled, min(summed, 2 * (summed - self._allowance(found.sample))))
+        lone = 0.0 if self._matches_levels(tensor) else _MISMATCH_STEPS * self.step
+        return max(sampled, lone, min(summed, 2 * (summed - self._allowance(found.sample))))
 
     def is_sharp(self, actual: NDArray[Any], tolerance: float) -> bool:
         """Return whether a tensor's rounding errors leave the limit for one element unchanged."""
         if not self.sample.size:
             return True
         return 2 * self._allowance(_sample(actual, self.scale, self.sample.size)) <= tolerance
+
+    def _matches_levels(self, tensor: NDArray[Any]) -> bool:
+        if not self.step:
+            return True
+        try:
+            packed = zlib.decompressobj().decompress(self.levels.data, packed_size(self.shape))
+            residues = Residues(self.shape, self.levels_digest, as_bytes(packed))
+        except (ValueError, zlib.error):
+            return False
+        return residues.recovered(_levels(tensor, self.scale, self.step)) is not None
 
     def _allowance(self, sample: NDArray[np.float32]) -> float:
         """Return how far errors like the sample's can move a bucket."""
@@ -114,6 +146,12 @@ def _sketch(tensor: NDArray[Any], scale: float, samples: int) -> Sketch:
 def _sample(tensor: NDArray[Any], scale: float, count: int) -> NDArray[np.float32]:
     chosen = tensor.flat[random_indices("sample", count, tensor.size)]
     return _scaled(chosen, scale).astype(np.float32)
+
+
+def _levels(tensor: NDArray[Any], scale: float, step: float) -> NDArray[np.int16]:
+    with np.errstate(over="ignore"):
+        levels = np.floor(_scaled(tensor, scale) / step + 0.5)
+    return np.asarray(np.clip(levels, -_MAX_LEVEL, _MAX_LEVEL), np.int16)
 
 
 def _signed_sums(flat: NDArray[Any], scale: float, buckets: int) -> NDArray[np.float32]:

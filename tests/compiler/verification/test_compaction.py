@@ -7,7 +7,9 @@ from compiler.verification import compaction
 from compiler.verification.compaction import compact_answer, input_patterns
 from sdk.package.compact.sketch import error_against
 from sdk.package.reading import Package
+from sdk.package.tensor_files import encode
 from sdk.runtime.executor import Executor
+from tests.support.gpu import require_opencl
 from tests.support.graphs import Graph
 
 
@@ -72,3 +74,50 @@ def test_a_sketch_grows_until_rounding_errors_hide_no_fault():
     assert error_against(actual, noisy) <= 1e-4
     actual[5] += 1.3e-4
     assert error_against(actual, noisy) > 1e-4
+
+
+@pytest.mark.parametrize("is_verified", [False, True])
+def test_errors_near_a_loose_tolerance_hide_no_lone_fault(is_verified):
+    """They are those of fp16, on the variant that was verified or on another."""
+    random = np.random.default_rng(0)
+    expected = random.uniform(-1, 1, 1_000_000).astype(np.float32)
+    noisy = expected + np.float32(random.uniform(-0.0199, 0.0199, expected.size))
+    actual, tolerance = (noisy, 0.02) if is_verified else (expected, 1e-4)
+    sketch = compact_answer({"y": expected}, {"y": actual}, tolerance, {"y": 0.02})["y"]
+    assert len(encode(sketch)) < 300_000
+    assert error_against(expected, sketch) == 0
+    assert error_against(noisy, sketch) <= 0.02
+    for place, fault in enumerate([0.041, -0.041, 0.06, -0.12]):
+        wrong = noisy.copy()
+        wrong[place] = expected[place] + fault
+        assert error_against(wrong, sketch) > 0.02
+
+
+def test_levels_get_coarser_or_are_left_out_to_fit(monkeypatch):
+    monkeypatch.setattr(compaction, "_LEVEL_BYTES", 10_000)
+    noise = np.random.default_rng(0).uniform(-1, 1, 100_000).astype(np.float32)
+    answer = {"faint": noise * 0.03, "noise": noise}
+    answer["faint"][0] = 1
+    sketches = compact_answer(answer, answer, 0.02)
+    assert [each.step for each in sketches.values()] == [0.08, 0]
+
+
+@pytest.mark.slow
+def test_check_sees_one_wrong_element_in_fp16(build, tmp_path, command, monkeypatch):
+    require_opencl()
+    g = Graph()
+    y = g.Conv(g.input(1, 8, 200, 200), g.weights(16, 8, 1, 1), name="y")
+    build(g.output(y), recipe="raw", target=["cpu", "opencl"], precision="fp16")
+    arguments = "check", tmp_path / "m.sight", "--device", "opencl"
+    assert command(*arguments).status == command(*arguments[:2], "--device", "cpu").status == 0
+    run, random = Executor.run, np.random.default_rng(0)
+    for fault, status in [(0, 0), (0.06, 1)]:
+
+        def run_roughly(executor, inputs, fault=fault):
+            y = run(executor, inputs)["y"]
+            errors = random.uniform(-0.015, 0.015, y.shape)
+            errors[0, 3, 77, 5] += fault
+            return {"y": np.float32(y + errors * abs(y).max())}
+
+        monkeypatch.setattr(Executor, "run", run_roughly)
+        assert command(*arguments).status == status

@@ -28,7 +28,7 @@ from sdk.runtime.executor import Tensors
 
 _OURS = frozenset({"IntegerConv", "IntegerMatMul", "ToByte"})
 # Other operators only move elements, or are unchanged from the float model.
-_COMPARED = ELEMENTWISE | _OURS | {"Conv", "MatMul", "MaxPool", "Concat"}
+_COMPARED = ELEMENTWISE | _OURS | {"Conv", "MatMul", "MaxPool", "Concat", "ReduceMean", "Softmax"}
 _BYTES = (ir.DataType.UINT8, ir.DataType.INT8)
 
 

@@ -129,6 +129,7 @@ class _Attention(StitchedGroup):
         def formula(kernel: KernelBuilder, score: Expr, loaded: Sequence[Expr], lanes: int) -> Expr:
             known = dict(zip(read, loaded, strict=True))
             for link in self._scoring:
+                # The only operand that was not loaded is the link before this one.
                 values = [known.get((link, value), score) for value in link.group.operands]
                 score = link.group.formula(kernel, score, values, lanes)
             return score

@@ -187,6 +187,18 @@ def test_infinities_and_nan_reach_the_same_results(tmp_path, is_guarded):
 
 
 @pytest.mark.slow
+def test_constant_masks_of_bools_and_of_infinities_are_packed_while_loading(tmp_path):
+    g = Graph()
+    q, k, v = heads(g, 1, 2, 29, 29, 8, 8)
+    earlier = np.tri(29, dtype=bool)
+    near = np.where(np.tri(29, k=-9, dtype=bool), -np.inf, 0).astype(np.float32)
+    scores = g.Add(g.Where(earlier, g.MatMul(q, k), -np.inf), near)
+    g.output(g.MatMul(g.Softmax(scores, axis=-1), v))
+    assert kernel_names(g) == [FUSED]
+    check(g, tmp_path)
+
+
+@pytest.mark.slow
 def test_the_attention_operator_gives_zeros_for_a_masked_row(tmp_path):
     g = Graph(opset=23)
     allowed = g.rng.random((30, 11)) < 0.7

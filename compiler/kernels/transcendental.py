@@ -49,11 +49,9 @@ _ERF_OVER_X = _fit(lambda s: math.erf(s**0.5) / s**0.5, 0, 1, 6)
 _LOG_ERFC = _fit(lambda t: math.log(math.erfc(t + 2.5)), -1.5, 1.5, 8)
 _ATANH_OVER_X = _fit(lambda s: math.atanh(s**0.5) / s**0.5, 0, 0.03, 3)
 
-# The coefficients below are minimax fits. For r within 1/16 of 0, 256 ** r is within 5e-7 of
-# (r * r + EVEN + ODD * r) / (r * r + EVEN - ODD * r).
-_EXP_EVEN, _EXP_ODD = 0.391236171, 1.084730210
 # GELU is x times a distribution function. For t from 0 to the end, that function at -t is
-# ((end - t) * polynomial(t)) ** 4, and beyond the end it is negligible.
+# ((end - t) * polynomial(t)) ** 4, and beyond the end it is negligible. The
+# coefficients are minimax fits.
 _GELU_END = 5.625
 _NORMAL_TAIL = (
     *(0.149492696, -0.00324279466, -0.00950099435, -0.000861644687),
@@ -106,8 +104,12 @@ def silu(kernel: KernelBuilder, x: Expr) -> Expr:
     scale, rounder = 1 / math.log(2) / 8, _ROUNDER / 8
     rounded = kernel.let(bounded * -scale + rounder)
     rest = kernel.let(bounded * -scale - kernel.let(rounded - rounder))
-    even, odd = kernel.let(rest * rest + _EXP_EVEN), kernel.let(rest * _EXP_ODD)
-    above, below = kernel.let(even + odd), kernel.let(even - odd)
+    # Padé's approximant of degree 3: exp(rest / scale) is (even + odd) / (even - odd). Degree 2
+    # is within 4 units in the last place, but its bias triples the error of a whole network.
+    even = kernel.let(rest * rest + 10 * scale**2)
+    odd_over_rest = kernel.let(even * (1 / (12 * scale)) + 25 / 6 * scale)
+    above = kernel.let(rest * odd_over_rest + even)
+    below = kernel.let(-rest * odd_over_rest + even)
     return x * below / (above * _power_of_two(rounded) + below)
 
 

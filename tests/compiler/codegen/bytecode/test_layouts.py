@@ -7,7 +7,8 @@ from compiler.kernels.builder import KernelBuilder
 from tests.support.graphs import Graph
 
 TO_FIRST, TO_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
-PROFILING = "tick", "multiply_adds"
+# The kernels for profiling and for loading.
+NOT_IN_A_CALL = "tick", "multiply_adds", "_pack_weights", "loading_plan"
 
 
 def network(channels_last):
@@ -48,7 +49,7 @@ def count_kernels(monkeypatch, tmp_path):
     def count(g):
         finished.clear()
         compile_model(g.model(), tmp_path / "m.sight", recipe="raw", progress=None)
-        return sum(builder.name not in PROFILING for builder in finished)
+        return sum(builder.name not in NOT_IN_A_CALL for builder in finished)
 
     monkeypatch.setattr(KernelBuilder, "finish", counted)
     return count

@@ -120,8 +120,10 @@ def _encode(weights: Array, format: _Format) -> NarrowForm | None:
                 return None
         form.codes[:, part] = codes.reshape(-1, outer, inner).swapaxes(0, 1)
         form.scales[part] = scales
+    # Subnormal numbers lose their digits, which is harmless only beside far larger ones.
+    is_tiny = form.scales.max() * _TOLERANCE < _SMALLEST
     # Models that hold integers in floats rely on exact sums.
-    return form if is_exact or not is_whole else None
+    return form if is_exact or not (is_whole or is_tiny) else None
 
 
 def _scales_of(rows: Array, format: _Format) -> Array | None:

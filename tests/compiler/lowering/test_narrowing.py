@@ -62,3 +62,13 @@ def test_whole_numbers_are_never_rounded():
     weights[:, :2] = 8_000_000, 4_000_001
     form = narrow_form(weights, may_round=True)
     assert form is None or np.array_equal(widened(form, weights.shape), weights)
+
+
+def test_subnormal_weights_are_rounded_only_beside_ordinary_ones():
+    codes = np.float32(np.random.default_rng(0).integers(-127, 128, (40, 40)))
+    weights = codes * np.float32(1e-40)
+    assert narrow_form(weights, may_round=True) is None
+    weights[1:] = codes[1:] * np.float32(0.37)
+    np.testing.assert_allclose(
+        widened(narrow_form(weights, may_round=True), weights.shape), weights, 1e-6, 1.2e-38
+    )

@@ -72,7 +72,7 @@ def compile_variants(plan: Plan, job: Job) -> Contents:
 
     programs = plan.programs or _lower(job, model.graph, plan.targets_to_build)
     if job.options.verify and any(map(uses_winograd, programs.values())):
-        builds, verdicts = _try_winograd(job, plan, model, programs) or _retry(job, plan, model)
+        builds, verdicts = _winograd_or_direct(job, plan, model, programs)
     else:
         builds, verdicts = _build_and_verify(job, plan, model, programs)
 
@@ -84,28 +84,35 @@ def compile_variants(plan: Plan, job: Job) -> Contents:
     return Contents(variants, reference, {"quantization": model.quantization or plan.quantization})
 
 
-def _try_winograd(
+def _winograd_or_direct(
     job: Job, plan: Plan, model: PreparedModel, programs: Programs
-) -> tuple[Builds, Verdicts] | None:
-    """Return None unless the error leaves a margin for inputs that verification never saw."""
+) -> tuple[Builds, Verdicts]:
+    """Keep Winograd's algorithms unless they use up the margin that unseen inputs may need."""
     try:
-        builds, verdicts = _build_and_verify(job, plan, model, programs)
+        fast = _build_and_verify(job, plan, model, programs)
     except BrokenModelError:
         raise
     except VerificationError:
-        return None
-    on_cpus = (verdict for target, verdict in verdicts.items() if not target.gpu)
-    has_margin = all(each.relative_error <= each.reference.tolerance / 2 for each in on_cpus)
-    return (builds, verdicts) if has_margin else None
-
-
-def _retry(job: Job, plan: Plan, model: PreparedModel) -> tuple[Builds, Verdicts]:
+        fast = None
+    if fast and _share_of_tolerance(fast[1]) <= 1 / 2:
+        return fast
     job.progress.say(
         "This model amplifies rounding errors, so it is compiled again with direct convolution, "
         "which is slower than Winograd's algorithms but more accurate."
     )
     disable_winograd(model.graph)
-    return _build_and_verify(job, plan, model, _lower(job, model.graph, plan.targets_to_build))
+    direct = _build_and_verify(job, plan, model, _lower(job, model.graph, plan.targets_to_build))
+    # The source framework rounds too, so some models differ from it whichever kernels run.
+    if fast and _share_of_tolerance(fast[1]) <= 2 * _share_of_tolerance(direct[1]):
+        job.progress.say("That does not halve the error, so the faster build is kept.")
+        return fast
+    return direct
+
+
+def _share_of_tolerance(verdicts: Verdicts) -> float:
+    """Return the largest error on a CPU, as a share of what verification allows."""
+    on_cpus = (verdict for target, verdict in verdicts.items() if not target.gpu)
+    return max((each.relative_error / each.reference.tolerance for each in on_cpus), default=0)
 
 
 def _lower(job: Job, graph: ir.Graph, targets: Sequence[Target]) -> Programs:

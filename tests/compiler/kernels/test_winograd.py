@@ -1,11 +1,13 @@
 """Winograd's algorithms, and the convolutions that use them."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from compiler import compile_model
+from compiler.cpu_gpu import stages
 from compiler.kernels.cpu.winograd_transforms import MAX_POINTS, algorithm
 from compiler.lowering import context
 from compiler.lowering.graph import lower_graph
@@ -13,6 +15,7 @@ from compiler.lowering.operators import winograd as lowered
 from compiler.lowering.schedules import Schedule
 from compiler.targets import TARGETS
 from sdk import load_model
+from sdk.package.reading import Package
 from tests.compiler.operators.draws import between, chance, pick
 from tests.compiler.operators.running import compile_and_run, require_target
 from tests.compiler.passes.checks import simplify_only
@@ -177,3 +180,23 @@ def test_a_model_that_magnifies_rounding_errors_is_built_with_direct_convolution
     assert any("direct convolution" in line for line in lines)
     with load_model(package) as compiled:
         assert not mismatches(g.model(), compiled.run(g.feeds), run_onnxruntime(g.model(), g.feeds))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("direct_error", "kept"), [(4e-5, 6e-5), (2e-5, 2e-5)])
+def test_direct_convolution_is_kept_only_if_it_halves_the_error(
+    tmp_path, monkeypatch, direct_error, kept
+):
+    errors, verify = iter([6e-5, direct_error]), stages._verify
+
+    def with_given_error(*arguments):
+        verdicts = verify(*arguments).items()
+        return {target: replace(each, relative_error=next(errors)) for target, each in verdicts}
+
+    monkeypatch.setattr(stages, "_verify", with_given_error)
+    g = Graph()
+    g.output(wide_layer(g, g.weights(32, 32, 3, 3)))
+    path = compile_model(g.model(), tmp_path / "a.sight", recipe="raw", progress=None)
+    with Package(path) as package:
+        (variant,) = package.manifest.variants
+    assert variant.relative_error == kept

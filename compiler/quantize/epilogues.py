@@ -1,8 +1,8 @@
 """Shortens the arithmetic whose result is rounded to bytes, and so needs few correct digits.
 
-Scales and biases merge into one multiply-add for each term, and SiLU gets a shorter formula. A
-table would be slower: a gather takes longer than that formula, and a table that is indexed by bytes
-needs the activation's input rounded too.
+Scales and biases merge into one multiply-add for each term, saturation takes the place of clipping,
+and SiLU gets a shorter formula. A table would be slower: a gather takes longer than that formula,
+and a table that is indexed by bytes needs the activation's input rounded too.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from compiler.graph.values import (
     has_one_use,
     operand,
     operands,
+    optional_operand,
     producer,
     shape_of,
 )
@@ -41,6 +42,9 @@ def shorten_epilogues(graph: ir.Graph) -> None:
         value, *numbers = operands(node)
         factor, offset = (np.asarray(constant_of(each), np.float64) for each in numbers)
         terms, constant = _as_sum(value, factor, _MAX_DEPTH)
+        while len(terms) == 1 and (x := _needlessly_clipped(*terms[0], constant + offset)):
+            terms, more = _as_sum(x, terms[0][1], _MAX_DEPTH)
+            constant = constant + more
         for term, coefficient in terms:
             x = _input_of_silu(term) if has_one_use(term) else None
             if x is not None and np.abs(coefficient).max() <= _MAX_STEPS_PER_UNIT:
@@ -78,6 +82,21 @@ def _as_sum(value: ir.Value, factor: Array, depth: int) -> _Sum:
         return _as_sum(first, factor * numbers, depth - 1)
     terms, constant = _as_sum(first, factor, depth - 1)
     return terms, constant + signed * numbers
+
+
+def _needlessly_clipped(value: ir.Value, factor: Array, offset: Array) -> ir.Value | None:
+    """Return the input of a Relu or Clip that makes the value, if a byte saturates as early."""
+    node = producer(value, "Relu", "Clip")
+    if node is None or not has_one_use(value) or (factor <= 0).any():
+        return None
+    low: Array | None = np.zeros(())
+    high: Array | None = np.array(np.inf)
+    if node.op_type == "Clip":
+        low, high = (constant_of(optional_operand(node, position)) for position in (1, 2))
+    if low is None or high is None:
+        return None
+    is_needless = (low * factor + offset < 0.25).all() and (high * factor + offset > 254.75).all()
+    return operand(node, 0) if is_needless else None
 
 
 def _input_of_silu(value: ir.Value) -> ir.Value | None:

@@ -27,7 +27,6 @@ from compiler.graph.values import (
     dtype_of,
     kind_of,
     operand,
-    producer,
     rank_of,
     shape_of,
 )
@@ -60,7 +59,7 @@ def rewrite_layers(
         if moved_from(value):
             as_bytes[value] = _moved(graph, value, as_bytes)
         else:
-            as_bytes[value] = _quantized(graph, value, grids[value], value in floats)
+            as_bytes[value] = _quantized(graph, value, grids[value])
         for reader, position in () if value in floats else readers:
             # Each reader gets its own copy, which is fused into its kernel.
             real = _dequantized(Builder(graph, reader), as_bytes[value], grids[value], value)
@@ -128,11 +127,9 @@ def _elementwise(build: Builder, op_type: str, value: ir.Value, other: Operand) 
     return build.shaped(shape_of(value), op_type, value, other)
 
 
-def _quantized(graph: ir.Graph, value: ir.Value, grid: Grid, is_kept: bool) -> ir.Value:
+def _quantized(graph: ir.Graph, value: ir.Value, grid: Grid) -> ir.Value:
     """Quantize the value just before its first reader, and so before any that dequantizes it."""
     build = Builder(graph, next(node for node in graph if value in node.inputs))
-    if grid.zero == 0 and (relu := producer(value, "Relu")) and not is_kept:
-        value = operand(relu, 0)  # The lowest byte stands for 0.
     return _to_byte(build, value, grid)
 
 

@@ -21,6 +21,7 @@ from compiler.kernels.expressions import (
     constant,
     minimum,
     select,
+    splat,
 )
 from compiler.kernels.memory import Memory, Tensor
 from compiler.kernels.views import View
@@ -161,14 +162,18 @@ def pack_lines(
     patch: Patch,
     scratch: Memory,
     planes: int,
+    padding: Expr | None = None,
+    convert: Callable[[Expr], Expr] = lambda values: values,
 ) -> None:
     """Pack a source whose rows are contiguous, in its own layout, copying vectors along them.
 
-    ``planes`` is the number of channels if those come first, and 1 if they come last.
+    ``planes`` is the number of channels if those come first, and 1 if they come last. ``padding``
+    is 0 by default. It and the source pass through ``convert``.
     """
     rows, columns = axes
     height, width, channels = source.shape[-3:]
     lanes, pixel = kernel.lanes(scratch.dtype), channels // planes
+    padding = constant(0, source.memory.dtype) if padding is None else padding
     left = columns.source(kernel, patch.left, 0)
     needed = kernel.let(columns.extent_of(patch.width))
     first = kernel.let(clamp(0 - left, 0, needed) * pixel)
@@ -181,10 +186,10 @@ def pack_lines(
         end = kernel.let(select(is_inside, as_index(stop), as_index(first)))
 
         def clear(at: Index, width: int) -> None:
-            scratch.store(line + at, constant(0, scratch.dtype, width))
+            scratch.store(line + at, convert(splat(padding, width)))
 
         def copy(at: Index, width: int) -> None:
-            scratch.store(line + at, source.memory.load(start + at, width))
+            scratch.store(line + at, convert(source.memory.load(start + at, width)))
 
         _cover(kernel, 0, first, lanes, clear)
         _cover(kernel, first, end, lanes, copy)

@@ -6,13 +6,11 @@ because bytes are small enough for a band and a panel's weights to share L2.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tvm import tirx
 
 from compiler.graph.dims import ceil_div, is_static, round_up
 from compiler.kernels.builder import Kernel, KernelBuilder, nested, product_of
@@ -20,6 +18,7 @@ from compiler.kernels.cpu.input_packing import (
     BandAxis,
     Patch,
     expected_width,
+    pack_lines,
     pack_pixels,
     plan_band,
 )
@@ -31,7 +30,7 @@ from compiler.kernels.cpu.integer_microkernel import (
     multiply_block,
 )
 from compiler.kernels.epilogue import Epilogue, EpilogueWriter
-from compiler.kernels.expressions import Expr, Index, as_index, clamp, equal, minimum, select
+from compiler.kernels.expressions import Index, equal, minimum
 from compiler.kernels.memory import Tensor
 from compiler.kernels.views import View
 from compiler.kernels.window import POINTWISE, Window2D, window_area
@@ -39,7 +38,6 @@ from compiler.targets import Target
 
 CACHE_LINE = 64
 _MAX_JOINED_CHANNELS = 4
-_ROW_LANES = 16
 _MAX_TILE_PIXELS = 16
 _MAX_DYNAMIC_TILE_PIXELS = 8
 
@@ -234,13 +232,10 @@ class _IntegerConvolution:
         kernel, plan = self.kernel, self.plan
         channels = self.source.shape[-1]
         strides = self.source.strides[-2:]
-        if (
-            is_static(*strides)
-            and strides == (plan.pitch, 1)
-            and channels == plan.pitch
-            and not self.columns.unfolded
-        ):
-            self._pack_rows(patch)
+        is_dense = is_static(*strides) and strides == (channels, 1)
+        if is_dense and plan.pitch == channels and not self.columns.unfolded:
+            zero, convert = kernel.let(self.zero.load([0])), self.dot.as_input
+            pack_lines(kernel, self.source, plan.band, patch, self.band, 1, zero, convert)
             return
         lanes = kernel.target.vector_bytes if self.source.strides[-1] == 1 else 1
 
@@ -255,32 +250,6 @@ class _IntegerConvolution:
             kernel.for_vectors(channels, channels, lanes, put)
 
         pack_pixels(kernel, self.source, plan.band, patch, copy_pixel)
-
-    def _pack_rows(self, patch: Patch) -> None:
-        """Pack a source whose rows are laid out as the band's, in vectors that span pixels."""
-        kernel, rows, columns, pitch = self.kernel, self.rows, self.columns, self.plan.pitch
-        height, width = self.source.shape[-3:-1]
-        left, length = columns.source(kernel, patch.left, 0), columns.extent_of(patch.width)
-        first = kernel.let(clamp(0 - left, 0, length))
-        last = kernel.let(clamp(width - left, first, length))
-        with kernel.loop(rows.extent_of(patch.height)) as row:
-            y, line = rows.source(kernel, patch.top, row), kernel.let(row * columns.extent * pitch)
-            stop = kernel.let(
-                select(tirx.all(as_index(y) >= 0, as_index(y) < height), last, as_index(first))
-            )
-            origin = kernel.let(self.source.offset_of([*patch.batch, y, left, 0]))
-
-            def fill(start: Index, end: Index, read: Callable[[Index, int], Expr]) -> None:
-                def put(at: Index, lanes: int) -> None:
-                    at += start * pitch
-                    self.band.store(line + at, self.dot.as_input(read(at, lanes)))
-
-                count = kernel.let(as_index((end - start) * pitch))
-                kernel.for_vectors(count, count, _ROW_LANES, put)
-
-            fill(first, stop, lambda at, lanes: self.source.memory.load(origin + at, lanes))
-            for margin in ((0, first), (stop, length)):
-                fill(*margin, lambda _, lanes: self.zero.load([0], lanes))
 
     def _accumulate(self, panel: list[Index], tile_inputs: Tensor, tile: Index) -> None:
         """Leave a tile's sums at the start of ``self.sums``."""

@@ -75,13 +75,10 @@ class Dot:
         return cast(values ^ like(self.shift, values) if self.shift else values, self.input_type)
 
     def for_channels(self, channels: int) -> Dot:
-        """Return the instruction with the block length that suits this many channels."""
-        if not self.picks_lanes:
-            return self
-        longest = 16 // (self.depth * np.dtype(self.input_type).itemsize)
-        lengths = [steps for steps in (8, 4, 2, 1) if steps <= longest]
-        needed = ceil_div(channels, self.depth)
-        return replace(self, steps=min(lengths, key=lambda n: ceil_div(needed, n) * (n + 0.5)))
+        """Return the instruction with blocks no longer than suits this many channels."""
+        needed, lengths = ceil_div(channels, self.depth), (8, 4, 2, 1)
+        fitting = (steps for steps in lengths if steps <= self.steps)
+        return replace(self, steps=min(fitting, key=lambda n: ceil_div(needed, n) * (n + 0.5)))
 
 
 def choose_dot(target: Target, weights: NDArray[np.int8]) -> tuple[Dot, NDArray[np.uint8] | None]:
@@ -105,7 +102,7 @@ def byte_dot(target: Target) -> Dot:
     if target.byte_dot == "avx512vnni":
         return Dot(4, "uint8", partial(_fused, "llvm.x86.avx512.vpdpbusd.512"), 1.5)
     if target.byte_dot == "dotprod":
-        return Dot(4, "int8", _add_quads, 1, spare_registers=2, picks_lanes=True)
+        return Dot(4, "int8", _add_quads, 1, spare_registers=2, steps=4, picks_lanes=True)
     return int16_dot(target)
 
 
@@ -115,12 +112,14 @@ def int16_dot(target: Target) -> Dot:
         return Dot(2, "int16", partial(_fused, "llvm.x86.avx512.vpdpwssd.512"), 1.5)
     if target.architecture == "x86_64":
         return Dot(2, "int16", _add_pairs, 2, spare_registers=1)
-    return Dot(1, "int16", _add_widened, 1.5, spare_registers=1, picks_lanes=True)
+    return Dot(1, "int16", _add_widened, 1.5, spare_registers=1, steps=8, picks_lanes=True)
 
 
 def chained_dot(steps: int, has_factors: bool) -> Dot:
     """Return x86's instruction for chains. Its ``multiply_add`` widens one, by its factors."""
-    return Dot(4, "uint8", _add_pairs, 2 + 1 / steps, 1, steps, False, True, has_factors)
+    return Dot(
+        4, "uint8", _add_pairs, 2 + 1 / steps, 1, steps, is_chained=True, has_factors=has_factors
+    )
 
 
 def accumulates_in_int16(target: Target) -> bool:

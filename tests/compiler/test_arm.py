@@ -18,7 +18,7 @@ from tests import ROOT
 from tests.compiler.kernels.test_attention import transformer_block
 from tests.compiler.lowering.test_packing import network_with_weights_in
 from tests.compiler.operators.cases import CASES, random_graph
-from tests.compiler.quantize.layers import exact_answers, integer_layers
+from tests.compiler.quantize.layers import exact_answers, integer_layers, layers_for_special_kernels
 from tests.sdk.models import COLOURS, colour_detector, squares
 from tests.support import cuda
 from tests.support.arm import PROCESSORS, ArmBoard, newest_glibc
@@ -116,8 +116,12 @@ def test_dynamic_shapes_and_data_dependent_shapes_agree_with_onnx_runtime(board,
         assert not mismatches(model, actual, run_onnxruntime(model, given))
 
 
-def test_each_processor_takes_its_own_integer_kernels_and_sums_exactly(board, tmp_path):
-    g = integer_layers(seed=5, count=2)
+@pytest.mark.parametrize("layers", [integer_layers, layers_for_special_kernels])
+@pytest.mark.parametrize("count", [2, pytest.param(16, marks=pytest.mark.full)])
+def test_each_processor_takes_its_own_integer_kernels_and_sums_exactly(
+    board, tmp_path, layers, count
+):
+    g = layers(seed=5, count=count)
     package = compile_model(
         g.model(), tmp_path / "m.sight", list(PROCESSORS), "raw", verify=False, progress=None
     )

@@ -1,10 +1,18 @@
 """Models that arrive quantized, and through them the integer kernels."""
 
+import functools
+import operator
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from tvm import tirx
 
 from compiler import compile_model, targets
+from compiler.codegen import library
+from compiler.kernels.cpu import quantize
 from compiler.kernels.cpu.integer_dot import chain_lengths, choose_dot
+from compiler.kernels.expressions import cast, lanes_of
 from compiler.lowering.context import Lowering
 from sdk import load_model
 from sdk.package.reading import Package
@@ -120,14 +128,46 @@ def test_weights_that_are_taken_for_16_bit_sums_never_saturate_them(tmp_path, ta
     assert not mismatches(g.model(), actual, exact_answers(g))
 
 
-@pytest.mark.slow
+def emulated(result, name, *operands, real=tirx.call_llvm_pure_intrin):
+    """An intrinsic, or plain arithmetic in place of one of AVX-512's sums of products."""
+    if "avx512" not in name:
+        return real(result, name, *operands)
+    *total, inputs, weights = operands
+    dtype, lanes = result.split("x")
+    depth = lanes_of(inputs) // int(lanes)
+    for part in range(depth):
+        picked = list(range(part, lanes_of(inputs), depth))
+        a, b = (cast(tirx.Shuffle([each], picked), "int64") for each in (inputs, weights))
+        total.append(a * b)
+    return cast(functools.reduce(operator.add, (cast(each, "int64") for each in total)), dtype)
+
+
+@pytest.mark.parametrize(
+    "emulates",
+    [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=pytest.mark.full)],
+)
 @pytest.mark.parametrize("target", TARGETS[2:])
-def test_every_kernel_compiles_for_avx512(tmp_path, launched, target):
-    g = layers_for_special_kernels(seed=1, count=2)
+def test_avx512_kernels_compile_and_are_exact_in_emulation(
+    tmp_path, monkeypatch, launched, target, emulates
+):
+    g = layers_for_special_kernels(seed=1, count=4 if emulates else 0)
+    x = g.input(1, 40, 9, 9, dtype=np.uint8, low=0, high=256)
+    g.output(g.ConvInteger(x, random_bytes(g, (40, 1, 3, 3), np.int8), group=40))
     x = g.input(1, 64, 56, 56, dtype=np.uint8, low=0, high=256)
     g.output(g.ConvInteger(x, random_bytes(g, (64, 64, 3, 3), np.int8)))
     g.output(g.ConvInteger(x, chains_at_the_limit(g, 64, 3)[0, ..., None]))
-    compile_model(g.model(), tmp_path / "m.sight", target, "raw", verify=False, progress=None)
+    if emulates:
+        host = targets.TARGETS[TARGETS[0]]
+        machine = replace(targets.TARGETS[target], cpu_features=host.cpu_features)
+        monkeypatch.setitem(targets.TARGETS, target, machine)
+        monkeypatch.setattr(library, "llvm_target", lambda _, real=library.llvm_target: real(host))
+        monkeypatch.setattr(tirx, "call_llvm_pure_intrin", emulated)
+        monkeypatch.setattr(quantize, "_pack_x86", lambda _, whole: cast(whole, "uint8"))
+        require_target(host.name)
+        actual, _ = compile_and_count(g, tmp_path, target=target, verify=False)
+        assert not mismatches(g.model(), actual, exact_answers(g))
+    else:
+        compile_model(g.model(), tmp_path / "m.sight", target, "raw", verify=False, progress=None)
     assert set(launched) == {"convolution", "winograd", "depthwise"}
 
 

@@ -246,10 +246,16 @@ def _pointwise_tile(target: Target, pixels: Dim, filters: int) -> Tile:
         steps = _tiles(pixels, tile.pixels) * ceil_div(vectors, tile.vectors)
         return float(steps * (busiest + 0.16 * tile.pixels + tile.vectors / 2))
 
+    def fits(count: int, width: int) -> bool:
+        # NEON multiplies by one lane of a register, and LLVM loads all of a step's pixels ahead.
+        loaded = count + width + 2 if target.architecture == "aarch64" else 0
+        is_roomy = count * width + loaded <= target.vector_registers
+        return is_roomy and fits_in_registers(target, count, width)
+
     tiles = [
         Tile(count, width, lanes)
         for width in range(1, min(vectors, _MAX_POINTWISE_VECTORS) + 1)
         for count in range(1, _MAX_POINTWISE_PIXELS + 1)
-        if fits_in_registers(target, count, width)
+        if fits(count, width)
     ]
     return min(tiles, key=cycles)

@@ -13,7 +13,14 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from compiler.graph.dims import Shape, estimate
-from compiler.graph.values import attribute, constant_list, kind_of, operands, shape_of
+from compiler.graph.values import (
+    attribute,
+    constant_of,
+    kind_of,
+    operands,
+    optional_operand,
+    shape_of,
+)
 from compiler.kernels.builder import KernelBuilder
 from compiler.kernels.epilogue import Epilogue
 from compiler.kernels.expressions import Expr
@@ -47,7 +54,9 @@ def averages_channels(node: ir.Node) -> bool:
     if len(shape) != 4:
         return False
     if node.op_type == "ReduceMean":
-        return sorted(axis % 4 for axis in constant_list(node, 1, "axes") or []) == [2, 3]
+        given = optional_operand(node, 1)
+        axes = None if given is None else constant_of(given)
+        return axes is not None and sorted(axes.reshape(-1) % 4) == [2, 3]
     return (
         tuple(attribute(node, "kernel_shape")) == tuple(shape[2:])
         and not any(pads_of(node, 2))

@@ -62,13 +62,12 @@ def _try_depthwise(lowering: Lowering, depthwise: Layer) -> bool:
     expand = None
     if isinstance(before, Layer) and _are_same_pixels(before.epilogue.output, depthwise.source):
         expand = _with_pixels(before, depthwise.source.shape[:-1])
-    if expand and is_worth_expanding(expand):
-        block = Block(depthwise, expand)
+    block = Block(depthwise, expand if expand and is_worth_expanding(expand) else None)
+    lowering.fusion_chains[lowering.group.output] = block
+    if block.expand:
         lowering.replace_producer(read, partial(_kernel, lowering, block))
     else:
-        block = Block(depthwise)
         lowering.launch(_kernel(lowering, block, lowering.host))
-    lowering.fusion_chains.setdefault(lowering.group.output, block)
     return True
 
 

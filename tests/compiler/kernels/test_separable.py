@@ -1,5 +1,7 @@
 """Depthwise convolutions, alone and fused with their neighbours, against ONNX Runtime."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ from compiler.frontends import load_source
 from compiler.lowering.graph import lower_graph
 from compiler.lowering.program import all_kernels
 from compiler.passes import simplify
-from compiler.targets import TARGETS
+from compiler.targets import TARGETS, host_target
 from tests.compiler.dynamic.checks import agree, floats
 from tests.compiler.operators.draws import between, pick
 from tests.compiler.operators.running import compile_and_run, require_target
@@ -40,8 +42,8 @@ def inverted_residual(g, height, width, wide):
     return widened, slid
 
 
-def cases(quick, full):
-    for number, target in enumerate(X86):
+def cases(quick, full, targets=X86):
+    for number, target in enumerate(targets):
         for seed in range(full):
             marks = () if seed < quick else pytest.mark.full
             yield pytest.param(target, 100 * number + seed, marks=marks)
@@ -95,9 +97,12 @@ def random_depthwise(g, x, channels):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "seed"), list(cases(quick=1, full=16)))
-def test_any_window_size_and_channel_count(tmp_path, target, seed):
-    require_target(target)
+@pytest.mark.parametrize(("like", "seed"), list(cases(quick=1, full=10, targets=(*X86, "aarch64"))))
+def test_any_window_size_and_channel_count(tmp_path, monkeypatch, like, seed):
+    # LLVM splits any vector to fit, so this machine can run the tiles of every target.
+    host, other = host_target(), TARGETS[like]
+    tiled = replace(host, vector_bytes=other.vector_bytes, vector_registers=other.vector_registers)
+    monkeypatch.setitem(TARGETS, target := host.name, tiled)
     g = Graph(seed=seed)
     for expands in (False, True, True):
         channels = pick(g, 4, 7, 20, 58, 72, 100, 200)
@@ -107,7 +112,9 @@ def test_any_window_size_and_channel_count(tmp_path, target, seed):
             x = g.Relu(g.Conv(x, g.weights(channels, g.feeds[x].shape[1], 1, 1)))
         filtered = g.HardSwish(random_depthwise(g, x, channels))
         g.output(filtered, g.GlobalAveragePool(filtered))
-    assert kernel_names(g, target).count(FUSED) == 2
+    filtered = random_depthwise(g, g.input(1, channels, 60, between(g, 50, 70)), channels)
+    g.output(g.Conv(filtered, g.weights(pick(g, 4, 11, 24, 40), channels, 1, 1)))
+    assert kernel_names(g, target).count(FUSED) == 3
     assert_agrees(g, tmp_path, target=target, threads=pick(g, 1, 2, 5))
 
 

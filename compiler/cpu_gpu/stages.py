@@ -103,8 +103,8 @@ def _winograd_or_direct(
     disable_winograd(model.graph)
     direct = _build_and_verify(job, plan, model, _lower(job, model.graph, plan.targets_to_build))
     # The source framework rounds too, so some models differ from it whichever kernels run.
-    if fast and _share_of_tolerance(fast[1]) <= 2 * _share_of_tolerance(direct[1]):
-        job.progress.say("That does not halve the error, so the faster build is kept.")
+    if fast and _share_of_tolerance(fast[1]) <= _share_of_tolerance(direct[1]):
+        job.progress.say("That does not lessen the error, so the faster build is kept.")
         return fast
     return direct
 

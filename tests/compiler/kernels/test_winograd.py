@@ -183,8 +183,8 @@ def test_a_model_that_magnifies_rounding_errors_is_built_with_direct_convolution
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("direct_error", "kept"), [(4e-5, 6e-5), (2e-5, 2e-5)])
-def test_direct_convolution_is_kept_only_if_it_halves_the_error(
+@pytest.mark.parametrize(("direct_error", "kept"), [(7e-5, 6e-5), (5.9e-5, 5.9e-5)])
+def test_direct_convolution_replaces_winograd_whenever_it_lessens_a_large_error(
     tmp_path, monkeypatch, direct_error, kept
 ):
     errors, verify = iter([6e-5, direct_error]), stages._verify

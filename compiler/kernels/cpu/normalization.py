@@ -7,7 +7,7 @@ kernels would: one pass over the line for each reduction, and a last one that wr
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from compiler.kernels.builder import Kernel, KernelBuilder
@@ -45,13 +45,15 @@ def normalization(
 ) -> Kernel:
     """Build the kernel. The steps are in order, and the last gives the output.
 
-    The tensors are broadcast to the output's shape. The first is the one being normalized.
+    The tensors are broadcast to the output's shape. The loops follow the first one's layout.
     """
     kernel = KernelBuilder("normalization", target)
     (*views, output), kept = kept_axes_first([*tensors.values(), output], axes)
     bound = dict(zip(tensors, map(kernel.bind, views), strict=True))
     result = kernel.bind(output)
-    for_lines(kernel, views[0], kept, lambda lines: _Passes(lines, bound, steps).write(result))
+    # Reductions are in float32, even if the steps cast from tensors of other types.
+    reduced = replace(views[0], dtype="float32")
+    for_lines(kernel, reduced, kept, lambda lines: _Passes(lines, bound, steps).write(result))
     return kernel.finish()
 
 

@@ -1,6 +1,7 @@
 """Normalizations as one kernel, in the forms that exporters write, against ONNX Runtime."""
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.compiler.dynamic.checks import agree, floats
@@ -133,3 +134,14 @@ def test_a_statistic_that_something_else_reads_is_still_written(tmp_path):
     assert kernel_names(g) == ["reduce_mean", FUSED]
     actual = compile_and_run(g.model(), g.feeds, tmp_path)
     assert not mismatches(g.model(), actual, run_onnxruntime(g.model(), g.feeds))
+
+
+@pytest.mark.slow
+def test_statistics_are_float32_whatever_types_the_kernel_reads(tmp_path):
+    g, shape = Graph(), (2, 3, 5, 70)
+    for dtype in (np.uint8, np.int64, np.float64, bool):
+        x = g.Cast(g.input(*shape, dtype=dtype, low=0, high=255), to=onnx.TensorProto.FLOAT)
+        g.output(g.Sub(x, g.ReduceMean(x, [-1])))
+    assert kernel_names(g) == [FUSED] * 4
+    actual = compile_and_run(g.model(), g.feeds, tmp_path)
+    assert not mismatches(g.model(), actual, run_onnxruntime(g.model(), g.feeds), 1e-5)

@@ -66,7 +66,8 @@ def lower_resize(lowering: Lowering, node: ir.Node) -> None:
         lowering.copy(source, turned)
         source = turned
     resizing = Resizing(source, sampling, axes)
-    if on_cpu and np.dtype(source.dtype).kind == "f":
+    # A constant may be resized while loading, where no sum can take its kernel in.
+    if on_cpu and np.dtype(source.dtype).kind == "f" and not lowering.is_constant(source):
         _launch_sum(lowering, resizing, epilogue)
     else:
         lowering.launch_portable(resize, [resizing], epilogue)

@@ -15,6 +15,9 @@ from compiler.graph.values import (
 )
 from compiler.passes.optimize.fold_scales import affine_of
 
+# A scale that is further from 1 may be what keeps the product within the range of float32.
+_LARGEST_FACTOR = 1000
+
 
 def sink_attention_scales(model: ir.Model) -> None:
     """Rewrite MatMul(a * q, b * k) as MatMul(q, k) * (a * b), for a product that feeds a Softmax.
@@ -45,7 +48,7 @@ def _unscaled(build: Builder, value: ir.Value) -> tuple[ir.Value, float]:
         return value, 1.0
     if node.op_type in ("Mul", "Div"):
         affine = affine_of(node)
-        if affine is None or affine.scale.size != 1:
+        if affine is None or affine.scale.size != 1 or not _is_mild(affine.scale.item()):
             return value, 1.0
         return affine.source, float(affine.scale.item())
     source, scale = _unscaled(build, operand(node, 0))
@@ -54,3 +57,7 @@ def _unscaled(build: Builder, value: ir.Value) -> tuple[ir.Value, float]:
     if node.op_type == "Reshape":
         return build.reshape(source, shape_of(value)), scale
     return build.transpose(source, attribute(node, "perm")), scale
+
+
+def _is_mild(scale: float) -> bool:
+    return 1 / _LARGEST_FACTOR <= abs(scale) <= _LARGEST_FACTOR

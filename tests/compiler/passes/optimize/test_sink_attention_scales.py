@@ -28,3 +28,11 @@ def test_a_scale_stays_if_it_is_shared_or_no_softmax_follows(last):
     names = operators(simplified(g))
     assert names.index("Mul") < names.index("MatMul")
     assert ("Div" in names) == (last == "Relu")
+
+
+@pytest.mark.parametrize("size", [1e20, 1e-25])
+def test_scales_stay_if_the_product_needs_them_to_be_in_range(size):
+    g = Graph()
+    query, key = (g.Div(g.input(4, 4, low=-size, high=size), size) for _ in range(2))
+    g.output(g.Softmax(g.MatMul(query, key)))
+    assert operators(simplified(g))[-2:] == ["MatMul", "Softmax"]

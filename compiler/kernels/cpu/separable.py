@@ -119,7 +119,9 @@ class _Separable:
         kernel, plan = self.kernel, self.plan
         batch, height, width, _ = self.writer.output.shape
         strips, groups = ceil_div(width, plan.strip), ceil_div(self.panels, plan.group)
-        sections, section_rows = self._sections(batch, height) if groups > 1 else (1, height)
+        # With one strip and one group, consecutive tasks are consecutive rows anyway.
+        is_one_pass = _is(strips * groups, 1)
+        sections, section_rows = (1, height) if is_one_pass else self._sections(batch, height)
         counts = [batch, sections, strips, groups, section_rows]
         with kernel.share(product_of(counts), self.work) as (first_task, tasks):
             self._allocate()

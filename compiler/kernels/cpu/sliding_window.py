@@ -1,4 +1,7 @@
-"""Depthwise convolution and pooling, which slide a window over each channel separately."""
+"""Depthwise convolution and pooling, which slide a window over each channel separately.
+
+Common float32 depthwise layers use `separable` instead. This kernel takes any type and window.
+"""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
 """Conv and ConvTranspose, and the choice of a kernel for each.
 
-A Conv is first offered for fusion with its neighbours (`separable`). Otherwise it gets the first
-kernel that applies: depthwise, Winograd, the GPU's implicit GEMM, the paired product, or direct
-convolution.
+A Conv is first offered to `excitation` and `separable`, which fuse it with its neighbours.
+Otherwise it gets the first kernel that applies: general depthwise, Winograd, the GPU's implicit
+GEMM, the paired product, or direct convolution.
 """
 
 from __future__ import annotations

@@ -102,7 +102,8 @@ def test_any_window_size_and_channel_count(tmp_path, monkeypatch, like, seed):
     # LLVM splits any vector to fit, so this machine can run the tiles of every target.
     host, other = host_target(), TARGETS[like]
     tiled = replace(host, vector_bytes=other.vector_bytes, vector_registers=other.vector_registers)
-    monkeypatch.setitem(TARGETS, target := host.name, tiled)
+    target = host.name
+    monkeypatch.setitem(TARGETS, target, tiled)
     g = Graph(seed=seed)
     for expands in (False, True, True):
         channels = pick(g, 4, 7, 20, 58, 72, 100, 200)

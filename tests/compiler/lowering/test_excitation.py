@@ -58,11 +58,15 @@ def block(excite, declared=None):
     return g
 
 
-def readers_of_the_image(g, fuse=True):
-    """The kernels that read what the depthwise layer wrote."""
+def kernels_of(g, fuse=True):
     model = load_source(g.model(), {}, None, lambda text: None, False).model
     simplify(model)
-    kernels = list(all_kernels(lower_graph(model.graph, TARGETS["x86-64-v3"], fuse).steps))
+    return list(all_kernels(lower_graph(model.graph, TARGETS["x86-64-v3"], fuse).steps))
+
+
+def readers_of_the_image(g, fuse=True):
+    """The kernels that read what the depthwise layer wrote."""
+    kernels = kernels_of(g, fuse)
     (depthwise,) = (kernel for kernel in kernels if kernel.name == "depthwise_convolution")
     image = max(depthwise.writes, key=lambda storage: estimate(storage.size))
     return [each.name for each in kernels if each is not depthwise and image in storages_of(each)]
@@ -98,4 +102,5 @@ def test_a_small_image_with_many_channels(tmp_path, side):
     g = Graph()
     x, gates = g.input(2, 256, side, side), g.input(2, 256, 1, 1)
     g.output(g.Conv(g.Mul(x, gates), g.weights(128, 256, 1, 1)))
+    assert {node.op_type for kernel in kernels_of(g) for node in kernel.nodes} == {"Conv"}
     agree(g.model(), tmp_path, [list(g.feeds.values())])

@@ -18,7 +18,7 @@ from compiler.graph.dead_nodes import remove_dead_nodes
 from compiler.graph.editing import fresh_name
 from compiler.graph.regions import copy_of
 from compiler.graph.values import Array, dtype_of, name_of, operand, shape_of
-from compiler.lowering.graph import OBSERVED
+from compiler.lowering.fusion import OBSERVED
 from compiler.lowering.schedules import winograd_disabled
 from compiler.options import ImageFile, spread
 from compiler.quantize.accuracy import (

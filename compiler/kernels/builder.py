@@ -33,7 +33,8 @@ from compiler.targets import Target
 
 # Below this many element operations, waking other threads costs more than it saves.
 _PARALLEL_WORK = 16_384
-_STACK_BYTES = 384 * 1024
+# The stack that one scratch buffer may take, and all of them together. A kernel may use 1 MB.
+_STACK_BYTES, _ALL_STACK_BYTES = 384 * 1024, 896 * 1024
 # `let` leaves index arithmetic visible to TVM, which can then prove signs and alignments.
 _TRANSPARENT = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.Var)
 _OVERFLOWING = (operator.add, operator.sub, operator.mul)
@@ -80,6 +81,7 @@ class KernelBuilder:
         self._declarations: list[tirx.Stmt] = []
         self._blocks: list[list[tirx.Stmt]] = [[]]
         self._in_parallel = False
+        self._free_stack = _ALL_STACK_BYTES
 
     def finish(self, result: Expr | None = None) -> Kernel:
         """Return the finished kernel, which returns ``result`` if that is given."""
@@ -202,7 +204,9 @@ class KernelBuilder:
         # TVM aligns the stack to 16 bytes only, so vectors would straddle cache lines. LLVM aligns
         # an array of vectors to their size.
         lines = tirx.decl_buffer((as_index(-(-size // 64)),), "int32x16", "lines", layout=None)
-        self.emit(tirx.AllocBuffer(lines, _ON_STACK if size <= _STACK_BYTES else {}))
+        fits_stack = size <= min(_STACK_BYTES, self._free_stack)
+        self._free_stack -= size if fits_stack else 0
+        self.emit(tirx.AllocBuffer(lines, _ON_STACK if fits_stack else {}))
         buffer = tirx.decl_buffer((as_index(count),), dtype, "scratch", layout=None)
         self.emit(tirx.DeclBuffer(buffer, data=tirx.buffer_data(lines)))
         return Memory(self.emit, buffer, dtype)

@@ -50,6 +50,8 @@ STEM_KERNEL = "winograd_stem"
 _MAX_POINTS, _MAX_OUTPUTS = 9, 6
 # With more channels, the input of even one tile would overflow L1.
 _MAX_CHANNELS = 64
+# The filter transform is a dense matrix, which grows with the square of the window's area.
+_MAX_WINDOW_AREA = 256
 # What the transforms cost for each vector that they read, in vector multiply-adds.
 _INPUT_COST, _OUTPUT_COST = 6, 6
 # A smaller saving is not worth the rounding error.
@@ -95,6 +97,8 @@ def plan_stem(target: Target, source: View, output: View, window: Window2D) -> S
     down, across = window
     planes, channels = line_planes(source), source.shape[-1]
     if not planes or channels > _MAX_CHANNELS or source.dtype != "float32" or down.dilation > 1:
+        return None
+    if window_area(window) > _MAX_WINDOW_AREA:
         return None
     direct = plan_convolution(target, source, output, window)
     taps = ceil_div(down.kernel_size, down.stride)

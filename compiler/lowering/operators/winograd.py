@@ -73,6 +73,10 @@ def _try_stem(
     known = lowering.array(weights) if plan else None
     if plan is None or known is None or needs_direct(known):
         return False
+    # A blur of a mask or of squares is often compared with 0, or has its root taken. Winograd's
+    # rounding would turn its exact zeros into small numbers of either sign.
+    if (known >= 0).all():
+        return False
     filters = weights.transpose((1, 2, 3, 4))
     packed = pack_panels(lowering, filters, plan.panel, None, plan.filter_transform)
     lowering.launch(winograd_stem(lowering.host, plan, source, packed, epilogue))

@@ -51,9 +51,13 @@ def random_stem(g, channels_last, dynamic=False, size=None):
     + [pytest.param(seed, "cpu", marks=pytest.mark.full) for seed in range(1, 4)]
     + [pytest.param(4, "x86-64-v2", marks=pytest.mark.full)],
 )
-def test_ragged_wide_and_dynamic_images_in_either_layout(plans, tmp_path, seed, target):
+def test_ragged_wide_and_dynamic_images_in_either_layout(
+    plans, monkeypatch, tmp_path, seed, target
+):
     if target != "cpu":
         require_target(target)
+    # Four channels fill a vector of SSE4, and would get the two-dimensional algorithm there.
+    monkeypatch.setattr(lowering, "winograd_plans", lambda *operands: [])
     g, channels_last = Graph(seed=seed), bool(seed % 2)
     random_stem(g, channels_last, size=(30, 1801))
     random_stem(g, not channels_last, dynamic=True)
@@ -68,6 +72,20 @@ def test_whole_number_weights_keep_the_exact_direct_sums(plans, tmp_path):
     weights = g.rng.integers(-9, 10, (16, 3, 7, 7)).astype(np.float32)
     g.output(g.Conv(x, weights, strides=[2, 2]))
     check(g, tmp_path, tolerance=0)
+    assert not plans
+
+
+def test_a_blur_keeps_its_exact_zeros(tmp_path):
+    g, mask = Graph(), np.zeros((1, 3, 64, 64), np.float32)
+    mask[..., 13:30, 20:41] = 1
+    blurred = g.Conv(g.feed(mask), np.full((1, 3, 7, 7), 1 / 147, np.float32))
+    check(g.output(g.Greater(blurred, 0.0), g.Sqrt(blurred)), tmp_path)
+
+
+@pytest.mark.full
+def test_a_very_large_window_stays_direct(plans, tmp_path):
+    g = Graph()
+    check(g.output(g.Conv(g.input(1, 1, 40, 600), g.weights(32, 1, 5, 513))), tmp_path)
     assert not plans
 
 

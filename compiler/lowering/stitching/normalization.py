@@ -22,6 +22,8 @@ from compiler.lowering.stitching.group import Producers, StitchedGroup, is_read_
 
 # A longer line leaves the cache between passes, and too few lines would leave threads idle.
 _LONGEST_LINE = 2**16
+# Each pass repeats the steps before it, so the work of a long chain would grow with its square.
+_MOST_PARTS = 16
 # Computing these again in each pass costs less than storing their results.
 _CHEAP = frozenset({"Add", "Sub", "Mul", "Neg", "Abs", "Cast", "Relu"})
 
@@ -74,7 +76,7 @@ def _parts(last: FusionGroup, producers: Producers, statistic: Shape) -> list[Fu
     shape, parts = shape_of(last.output), [last]
 
     def fits(group: FusionGroup) -> bool:
-        if not is_read_only_by(group.output, parts):
+        if len(parts) == _MOST_PARTS or not is_read_only_by(group.output, parts):
             return False
         if group.head is not None and kind_of(group.head) == "Expand":
             return (shape_of(operand(group.head, 0)), shape_of(group.output)) == (statistic, shape)

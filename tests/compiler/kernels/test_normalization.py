@@ -145,3 +145,15 @@ def test_statistics_are_float32_whatever_types_the_kernel_reads(tmp_path):
     assert kernel_names(g) == [FUSED] * 4
     actual = compile_and_run(g.model(), g.feeds, tmp_path)
     assert not mismatches(g.model(), actual, run_onnxruntime(g.model(), g.feeds), 1e-5)
+
+
+@pytest.mark.slow
+def test_a_long_chain_of_normalizations_is_cut(tmp_path):
+    g = Graph()
+    x = g.input(3, 20, low=1, high=2)
+    for _ in range(20):
+        x = g.Mul(x, g.Reciprocal(g.Sqrt(g.ReduceSum(x, [1]))))
+    g.output(x)
+    assert kernel_names(g) == [FUSED] * 3
+    actual = compile_and_run(g.model(), g.feeds, tmp_path)
+    assert not mismatches(g.model(), actual, run_onnxruntime(g.model(), g.feeds), 1e-5)

@@ -48,15 +48,16 @@ def test_the_operator_sets_do_not_overlap_and_name_real_operators():
 @pytest.mark.parametrize(
     ("name", "shape", "peak", "convolutions"),
     [
-        ("yolox_nano", (1, 3, 416, 416), 255, 113),
-        ("yolov8n", (1, 320, 320, 3), 1, 64),
-        ("yolo11n-seg", (1, 320, 320, 3), 1, 100),
+        ("yolox_nano", (1, 3, 416, 416), 255, 117),
+        ("yolov8n", (1, 320, 320, 3), 1, 66),
+        ("yolo11n-seg", (1, 320, 320, 3), 1, 102),
     ],
 )
 def test_real_detectors_reach_the_core(corpus, name, shape, peak, convolutions):
     model = onnx.load(corpus / "models" / f"{name}.onnx")
     image = np.random.default_rng(0).uniform(0, peak, shape).astype(np.float32)
     found = operators(simplified_model(model, {model.graph.input[0].name: image}, 1e-4))
+    # The count includes one for each upsampled map that a pointwise layer was split at.
     assert found.count("Conv") == convolutions
     assert "Pad" not in found
 

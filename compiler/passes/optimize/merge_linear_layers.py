@@ -23,6 +23,9 @@ from compiler.graph.values import (
 )
 from compiler.passes.optimize.fold_scales import affine_of, per_channel
 
+# How much a merge may add to the package of a model whose source holds int8 weights.
+_SPARE_BYTES = 256 * 1024
+
 
 @dataclass(frozen=True)
 class _Linear:
@@ -75,11 +78,12 @@ def _merge(build: Builder, node: ir.Node) -> ir.Value | None:
         return None
     first, views = found
     filters, channels = second.weights.shape[:2]
-    if 2 * filters * first.weights[0].size > first.weights.size + second.weights.size:
+    if not _saves_room(first, second):
         return None
     mix = second.weights.reshape(filters, channels).astype(np.float64)
-    weights = np.tensordot(mix, first.weights, 1).astype(first.weights.dtype)
-    bias = (mix @ np.broadcast_to(first.bias, channels) + second.bias).astype(weights.dtype)
+    with np.errstate(all="ignore"):
+        weights = np.tensordot(mix, first.weights, 1).astype(first.weights.dtype)
+        bias = (mix @ np.broadcast_to(first.bias, channels) + second.bias).astype(weights.dtype)
     if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
         return None
 
@@ -99,6 +103,14 @@ def _merge(build: Builder, node: ir.Node) -> ir.Value | None:
         else:
             result = build.reshape(result, with_filters(view.outputs[0], axis))
     return result
+
+
+def _saves_room(first: _Linear, second: _Linear) -> bool:
+    """Return whether the merged weights are few enough. Shared weights stay, and so save none."""
+    merged = len(second.weights) * first.weights[0].size
+    own = (layer for layer in (first, second) if has_one_use(operand(layer.node, 1)))
+    freed = sum(layer.weights.size for layer in own)
+    return 2 * merged <= freed and merged * first.weights.itemsize <= freed + _SPARE_BYTES
 
 
 def _trace_back(value: ir.Value, axis: int) -> tuple[_Linear, list[tuple[ir.Node, int]]] | None:

@@ -2,7 +2,8 @@ import onnx
 import pytest
 
 from tests.compiler.dynamic.checks import floats, parse
-from tests.compiler.passes.checks import operators, simplified_model
+from tests.compiler.passes.checks import operators, simplified, simplified_model
+from tests.support.graphs import Graph
 
 TOKENS = """product = MatMul(x, first)
     biased = Add(product, bias)
@@ -43,3 +44,18 @@ def test_a_padded_convolution_takes_in_a_product_over_its_channels():
 )
 def test_other_pairs_stay_apart(body, source, first, second):
     assert layers_left(body, source, first, second) == ["MatMul", "Conv"]
+
+
+def test_layers_stay_apart_if_each_use_of_their_weights_would_get_a_merged_copy():
+    g = Graph()
+    x, first, second = g.input(3, 8), g.weights(8, 32), g.weights(32, 8)
+    for _ in range(3):
+        x = g.Tanh(g.MatMul(g.MatMul(x, first), second))
+    assert operators(simplified(g.output(x))).count("MatMul") == 6
+
+
+@pytest.mark.parametrize(("size", "products"), [(256, 1), (512, 2)])
+def test_merged_weights_take_little_more_room_than_the_originals_would_as_bytes(size, products):
+    g = Graph()
+    g.output(g.MatMul(g.MatMul(g.input(3, size), g.weights(size, size)), g.weights(size, size)))
+    assert operators(simplified(g)).count("MatMul") == products

@@ -32,11 +32,17 @@ _MEMORY_PRICE, _SMALL_MODEL_BYTES = 26e6, 9e6
 
 
 def try_winograd(
-    lowering: Lowering, source: View, weights: View, window: Window2D, epilogue: Epilogue
+    lowering: Lowering,
+    source: View,
+    weights: View,
+    window: Window2D,
+    epilogue: Epilogue,
+    direct_share: float = 1,
 ) -> bool:
     """Launch a Winograd kernel if the schedule selects one, and return whether it did.
 
-    Weights are ``(1, filters, channels, rows, columns)``.
+    Weights are ``(1, filters, channels, rows, columns)``. ``direct_share`` is the share of the
+    multiplications that direct convolution would do, if it skips the padding.
     """
     target, rank = lowering.host, lowering.schedule.winograd
     if rank is None or window_area(window) == 1:
@@ -49,7 +55,7 @@ def try_winograd(
     known = lowering.array(weights)
     if known is None or needs_direct(known):
         return False
-    direct = direct_cost(target, source, epilogue.output, window)
+    direct = direct_share * direct_cost(target, source, epilogue.output, window)
 
     def cost_with_memory(plan: WinogradPlan) -> float:
         added_bytes = known.nbytes * (len(plan.filter_transform) / window_area(window) - 1)

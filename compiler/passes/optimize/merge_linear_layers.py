@@ -110,7 +110,7 @@ def _saves_room(first: _Linear, second: _Linear) -> bool:
     merged = len(second.weights) * first.weights[0].size
     own = (layer for layer in (first, second) if has_one_use(operand(layer.node, 1)))
     freed = sum(layer.weights.size for layer in own)
-    return 2 * merged <= freed and merged * first.weights.itemsize <= freed + _SPARE_BYTES
+    return bool(2 * merged <= freed and merged * first.weights.itemsize <= freed + _SPARE_BYTES)
 
 
 def _trace_back(value: ir.Value, axis: int) -> tuple[_Linear, list[tuple[ir.Node, int]]] | None:

@@ -2,7 +2,7 @@
 
 ``catalogue`` lists the models, ``subjects`` compiles them, ``baselines`` sets up the other engines
 and ``timing`` interleaves the calls. Each `--only` part then has a module that prints its table.
-``decoding``, ``tiling`` and ``dpu`` are commands of their own.
+``decoding``, ``tiling``, ``int8_arm`` and ``dpu`` are commands of their own.
 """
 
 import os

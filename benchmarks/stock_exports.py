@@ -69,7 +69,7 @@ def _settle(model: torch.nn.Module, side: int) -> None:
 
 def _photos(side: int) -> torch.Tensor:
     paths = sorted((ROOT / "compiler" / "photos").glob("*.jpg"))
-    pixels = np.stack([Image.open(path).convert("RGB").resize((side, side)) for path in paths])
+    pixels = np.array([Image.open(path).convert("RGB").resize((side, side)) for path in paths])
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255
 
 

@@ -33,7 +33,8 @@ LIMITS = {
     "com.microsoft.MultiHeadAttention": "No packed inputs or shared cache.",
     **dict.fromkeys(
         ("com.microsoft.MatMulBnb4", "com.microsoft.MatMulNBits"),
-        "The weights are unpacked to floats, so the package is larger than the file. "
+        "The package is larger than the file: about twice for MatMulNBits, and MatMulBnb4's "
+        "weights are stored as floats. "
         "`accuracy_level` is ignored, in verification too: the products are computed in floats.",
     ),
     "LpPool": _PLANES,

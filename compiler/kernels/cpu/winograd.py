@@ -110,9 +110,8 @@ class WinogradPlan:
     def filter_transform(self) -> Matrix:
         """The matrix that turns a window's weights into those that the kernel reads."""
         rows, columns = (axis.algorithm for axis in self.axes)
-        return np.kron(
-            rows.filter_transform[: rows.weights], columns.filter_transform[: columns.weights]
-        )
+        down, across = (way.filter_transform[: way.weights] for way in (rows, columns))
+        return np.kron(down, across).astype(np.float64)
 
 
 def winograd_plans(

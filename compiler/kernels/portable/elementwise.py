@@ -93,7 +93,7 @@ def _fill_on_cpu(kernel: KernelBuilder, epilogue: Epilogue, sample: Sample, cost
         blocks[middle] = _TASK_ELEMENTS // row
 
     order = output.order
-    if transposing:
+    if transposing and middle is not None:
         # The next task continues the operand's rows, whose cache lines straddle the blocks.
         order = (*(axis for axis in order if axis != middle), middle)
     counts = [ceil_div(shape[axis], blocks[axis]) for axis in order]

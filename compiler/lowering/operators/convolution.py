@@ -2,7 +2,7 @@
 
 A Conv is first offered to `excitation` and `separable`, which fuse it with its neighbours.
 Otherwise it gets the first kernel that applies: general depthwise, Winograd, the GPU's implicit
-GEMM, the paired product, or direct convolution.
+GEMM, the paired product, or direct convolution. `padded_windows` skips what lies in the padding.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ from compiler.kernels.views import View, collapse
 from compiler.kernels.window import POINTWISE, Window2D, WindowAxis
 from compiler.lowering.context import Lowering
 from compiler.lowering.operators.excitation import multiplied, take_gates
+from compiler.lowering.operators.padded_windows import crop_window, launch_split, split_share
 from compiler.lowering.operators.paired import try_paired
 from compiler.lowering.operators.registry import lowers
 from compiler.lowering.operators.separable import try_separable
@@ -123,6 +124,7 @@ def _convolve(
 
     The filters and channels are counted per group.
     """
+    weights, window = crop_window(lowering, source, weights, window, epilogue.output)
     groups, filters, channels = weights.shape[:3]
     lanes = lowering.host.vector_bytes // source.itemsize
     min_tiled = _MIN_GPU_TILED_FILTERS if follows_gpu_rules(lowering) else lanes
@@ -136,11 +138,18 @@ def _convolve(
         return
 
     allows_winograd = groups == 1 and not follows_gpu_rules(lowering)
-    if allows_winograd and try_winograd(lowering, source, weights, window, epilogue):
+    share = split_share(lowering, source, weights, window, epilogue.output)
+    if allows_winograd and try_winograd(lowering, source, weights, window, epilogue, share):
         return
 
-    by_group = partial(groups_first, groups)
-    launch_direct(lowering, by_group(source), weights, window, epilogue.map(by_group))
+    def launch(source: View, weights: View, window: Window2D, epilogue: Epilogue) -> None:
+        by_group = partial(groups_first, groups)
+        launch_direct(lowering, by_group(source), weights, window, epilogue.map(by_group))
+
+    if share < 1:
+        launch_split(lowering, source, weights, window, epilogue, launch)
+    else:
+        launch(source, weights, window, epilogue)
 
 
 def launch_direct(

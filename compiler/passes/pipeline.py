@@ -17,6 +17,7 @@ from compiler.passes.decompose import (
     windows_3d,
 )
 from compiler.passes.decompose.canonicalize import canonicalize
+from compiler.passes.optimize.chain_concats import chain_concats
 from compiler.passes.optimize.fold_focus import fold_focus
 from compiler.passes.optimize.fold_pads import fold_pads
 from compiler.passes.optimize.fold_scales import fold_scales
@@ -127,6 +128,7 @@ PHASES: dict[str, list[Pass]] = {
         hoist_activations,
         merge_token_moves,
         merge_duplicates,
+        chain_concats,
     ],
 }
 

@@ -17,6 +17,7 @@ hoist_conv_above_resize  Moves a convolution's multiplications before an upsampl
 merge_linear_layers      Merges two linear layers in a row.
 hoist_activations        Moves an activation on tokens back to the convolution that made them.
 merge_token_moves        Turns the copies for Swin's shifted windows into one Gather.
+chain_concats            Lets each Concat of a dense block extend the one before it.
 
 `tokens` has the conditions that the passes for transformers share.
 """

@@ -78,7 +78,7 @@ def plan_convolution(
     while lanes * itemsize > 16 and lanes >= 2 * filters:
         lanes //= 2
     filter_vectors = -(-filters // lanes)
-    pixels, vectors = _choose_tile(target, width, filter_vectors)
+    pixels, vectors = _choose_tile(target, width, filter_vectors, filters % lanes > 0)
     trims = is_static(output.shape[-1]) and _trims_last_panel(filter_vectors, vectors)
     panel_bytes = lanes * vectors * itemsize
     weight_bytes = kernel_area * estimate(channels) * filters * itemsize
@@ -117,8 +117,17 @@ def plan_convolution(
     )
 
 
-def _choose_tile(target: Target, width: Dim, filter_vectors: int) -> tuple[int, int]:
-    """Return the tile that fits the registers and covers a row in the fewest estimated cycles."""
+def _choose_tile(target: Target, width: Dim, filter_vectors: int, ragged: bool) -> tuple[int, int]:
+    """Return the tile that fits the registers and covers a row in the fewest estimated cycles.
+
+    ``ragged`` says that the filters end in part of a vector.
+    """
+
+    def spills(pixels: int, vectors: int) -> bool:
+        # LLVM keeps an epilogue's constants in registers if a loop over panels needs them at two
+        # widths. A tile that leaves no register free then runs at half speed.
+        is_full = (pixels + 1) * vectors + 1 == target.vector_registers
+        return is_full and ragged and filter_vectors > 2 * vectors
 
     def step_cycles(pixels: int, vectors: int) -> float:
         loads = pixels + vectors
@@ -143,6 +152,7 @@ def _choose_tile(target: Target, width: Dim, filter_vectors: int) -> tuple[int, 
         for vectors in range(1, min(filter_vectors, _MAX_TILE_VECTORS) + 1)
         for pixels in range(1, max_pixels + 1)
         if fits_in_registers(target, pixels, vectors)
+        and not spills(pixels, vectors)
         and (vectors > 1 or pixels <= _MAX_THIN_TILE_PIXELS)
     ]
     return min(tiles, key=cycles)

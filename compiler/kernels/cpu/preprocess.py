@@ -28,8 +28,8 @@ from compiler.targets import Target
 from sdk.package.recipe import Preprocess
 
 _RGB = 3
-# One load of this many bytes fetches a pixel and the one to its right.
-_PAIR_BYTES = 8
+# A pixel is loaded as one word of this many bytes, whose last is not used.
+_WORD_BYTES = 4
 # A thread keeps the source positions of this many columns on its stack at a time.
 _STRIP = 1024
 
@@ -68,7 +68,7 @@ def prepare(target: Target, recipe: Preprocess, dtype: str) -> Kernel:
         first = kernel.let(clamp(left, start, end))
         covered = kernel.let(clamp(left + new_width, first, end) - first)
         columns, fractions = kernel.scratch("int64", _STRIP), kernel.scratch("float32", _STRIP)
-        pairs = kernel.scratch("int64", 2 * _STRIP)
+        words = kernel.scratch("int32", 4 * _STRIP)
         with kernel.loop(covered) as i:
             before, fraction = _neighbour(kernel, first + i - left, width, new_width)
             columns.store(i, before * pixel_bytes)
@@ -81,31 +81,32 @@ def prepare(target: Target, recipe: Preprocess, dtype: str) -> Kernel:
             lines = [
                 kernel.let(minimum(above + n, height - 1) * width * pixel_bytes) for n in (0, 1)
             ]
+            corners = [kernel.let(line + n * pixel_bytes) for line in lines for n in (0, 1)]
             # A new image is not in this core's cache, and its rows are too short for the hardware
             # prefetcher.
             ahead, _ = _neighbour(kernel, y + 2 - top, height, new_height)
 
-            def copy_pairs(load: Callable[[Index], Expr]) -> None:
+            def copy_words(load: Callable[[Index], Expr]) -> None:
                 with kernel.loop(count) as i:
                     column = kernel.let(columns.load(i))
-                    for number, line in enumerate(lines):
-                        pairs.store(number * _STRIP + i, load(line + column))
+                    for number, corner in enumerate(corners):
+                        words.store(number * _STRIP + i, load(corner + column))
 
             def load_within(at: Index) -> Expr:
-                pair = kernel.register(0)
-                with kernel.loop(minimum(length - at, _PAIR_BYTES)) as byte:
-                    pair.set(pair.get() | cast(pixels.load(at + byte), "int64") << 8 * byte)
-                return pair.get()
+                word = kernel.register(0)
+                with kernel.loop(minimum(length - at, _RGB)) as byte:
+                    word.set(word.get() | cast(pixels.load(at + byte), "int64") << 8 * byte)
+                return cast(word.get(), "int32")
 
             def sample(i: Index, lanes: int) -> None:
                 across = kernel.let(fractions.load(i, lanes))
                 for row, part in itertools.product((ahead, ahead + 1), range(0, lanes, 8)):
                     pixels.prefetch(row * width * pixel_bytes + columns.load(i + part))
                 interpolated = []
-                for number in (0, 1):
-                    pair = kernel.let(pairs.load(number * _STRIP + i, lanes))
-                    one = _channels(kernel, pair)
-                    other = _channels(kernel, pair >> splat(8 * pixel_bytes, lanes))
+                for pair in ((0, 1), (2, 3)):
+                    one, other = (
+                        _channels(kernel, words.load(number * _STRIP + i, lanes)) for number in pair
+                    )
                     interpolated.append(_lerp(kernel, one, other, across))
                 colour = _lerp(kernel, interpolated[0], interpolated[1], splat(down, lanes))
                 # Round, because models were trained on resized images stored as bytes.
@@ -116,11 +117,11 @@ def prepare(target: Target, recipe: Preprocess, dtype: str) -> Kernel:
                 store(y * canvas_width + x, colour)
 
             kernel.branch(
-                lines[1] + width * pixel_bytes + _PAIR_BYTES <= length,
-                lambda: copy_pairs(
-                    lambda at: tirx.reinterpret("int64", pixels.load(at, _PAIR_BYTES))
+                lines[1] + width * pixel_bytes + _WORD_BYTES <= length,
+                lambda: copy_words(
+                    lambda at: tirx.reinterpret("int32", pixels.load(at, _WORD_BYTES))
                 ),
-                lambda: copy_pairs(load_within),
+                lambda: copy_words(load_within),
             )
             kernel.for_vectors(count, count, kernel.lanes("float32"), sample)
             with kernel.loop(2) as side:
@@ -143,9 +144,9 @@ def _neighbour(
     return before, kernel.let(cast(at - cast(before, "float64"), "float32"))
 
 
-def _channels(kernel: KernelBuilder, packed: Expr) -> list[Expr]:
+def _channels(kernel: KernelBuilder, word: Expr) -> list[Expr]:
     """Unpack red, green and blue from the three lowest bytes."""
-    word = kernel.let(cast(packed, "int32"))
+    word = kernel.let(word)
     parts = ((word >> like(8 * byte, word)) & like(255, word) for byte in range(_RGB))
     return [kernel.let(cast(part, "float32")) for part in parts]
 

@@ -6,6 +6,7 @@ that arrives quantized.
 
 For int8, ``layers`` finds the layers that the integer kernels can compute, and ``families`` finds
 the tensors that must share a zero point. ``calibration`` chooses the scales, and ``rounding`` the
-weights. ``rewrite`` changes the graph, and ``epilogues`` shortens its arithmetic. ``accuracy``
-measures noise, and ``agreement`` compares results.
+weights, whose errors cancel by the input's ``correlation``. ``rewrite`` changes the graph, and
+``epilogues`` shortens its arithmetic. ``accuracy`` measures noise, and ``agreement`` compares
+results.
 """

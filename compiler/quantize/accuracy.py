@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +17,10 @@ from compiler.quantize.layers import work_of
 
 # The noise, as a share of the signal, up to which results rarely change.
 NOISE_LIMIT = 0.1
+# Other inputs can show twice the noise, so above this much it is still worth removing cheaply.
+NEGLIGIBLE_NOISE = NOISE_LIMIT / 2
+# That is by layers whose share of the noise's variance is this many times their share of the work.
+_BARGAIN = 8
 # These select rows by their values, so later tensors cannot be compared element by element.
 SELECTING_OPERATORS = frozenset(
     {"ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK", "Unique"}
@@ -75,21 +80,26 @@ def layers_to_keep_in_float(
     alone: Callable[[ir.Node], float],
     without: Callable[[Collection[ir.Node]], float],
 ) -> list[ir.Node]:
-    """Return the fewest layers to keep in float so that the noise is within the limit.
+    """Return the fewest layers that bring the noise within the limit, and any that do much cheaply.
 
     Layers are ranked by the noise that they add for their work. ``alone`` measures the noise with
     only one layer in int8, and ``without`` with all but the given layers in int8.
     """
-    overhead = sum(map(work_of, layers)) * _MIN_SHARE_OF_WORK
-    ranked = sorted(layers, key=lambda layer: -(alone(layer) ** 2) / (work_of(layer) + overhead))
+    work = sum(map(work_of, layers))
+    variances = {layer: alone(layer) ** 2 for layer in layers}
 
-    def suffices(count: int) -> bool:
-        return without(ranked[:count]) <= NOISE_LIMIT
+    def for_its_work(layer: ir.Node) -> float:
+        return variances[layer] / (work_of(layer) / work + _MIN_SHARE_OF_WORK)
 
+    ranked = sorted(layers, key=for_its_work, reverse=True)
+    noise = cache(lambda count: without(ranked[:count]))
     # A few layers usually suffice, so the count doubles before it is bisected.
-    enough = 1
-    while enough < len(ranked) and not suffices(enough):
-        enough *= 2
+    fewest = enough = 0
+    while enough < len(ranked) and noise(enough) > NOISE_LIMIT:
+        fewest, enough = enough + 1, max(2 * enough, 1)
     counts = range(min(enough, len(ranked)))
-    count = bisect.bisect_left(counts, True, lo=enough // 2 + 1, key=suffices)
+    count = bisect.bisect_left(counts, True, lo=fewest, key=lambda n: noise(n) <= NOISE_LIMIT)
+    if (others := ranked[count:]) and noise(count) > NEGLIGIBLE_NOISE:
+        remaining = sum(variances[layer] for layer in others)
+        count += sum(for_its_work(layer) > _BARGAIN * remaining for layer in others)
     return [layer for layer in layers if layer in ranked[:count]]

@@ -15,6 +15,7 @@ from compiler.graph import dims
 from compiler.graph.inference.slices import spans_of
 from compiler.graph.values import Array, attribute, operand, shape_of
 from compiler.options import ImageFile, spread
+from compiler.quantize.correlation import Correlation
 from compiler.quantize.families import Grid, families_of, moved_from
 from compiler.quantize.layers import (
     IntegerWeights,
@@ -30,6 +31,8 @@ MAX_CALIBRATION_INPUTS = 64
 _LARGEST_BYTE = 255
 # A channel that was near zero on a few images may be larger on the next.
 _MIN_SHARE_OF_WIDEST = 1 / 16
+# Less than half, because scales that differ make the weights coarser, and narrow channels clip.
+_OWN_SHARE_OF_SCALE = 0.35
 _HEADROOMS = (1, 1.25, 1.5, 2, 3)
 # Only each channel's peak is recorded, but about this many values are clipped along with it.
 _CLIPPED_WITH_A_PEAK = 4
@@ -84,6 +87,7 @@ class Calibration:
             self._families.append([layer.outputs[0]])
             self._axes[layer.outputs[0]] = channel_axis(layer)
         self._seen = {value: _Observed() for value in self._axes}
+        self._correlations = {layer: Correlation(*filters_of(layer).shape[::2]) for layer in layers}
 
     def observe(self, tensors: Mapping[ir.Value, Array]) -> None:
         """Record the tensors of one run of the float model."""
@@ -96,6 +100,9 @@ class Calibration:
                 seen.total, seen.count = seen.total + total, seen.count + array.size // low.size
             seen.lows.append(low)
             seen.highs.append(high)
+        for layer, correlation in self._correlations.items():
+            if (array := tensors.get(operand(layer, 0))) is not None and array.size:
+                correlation.observe(array, channel_axis(layer))
 
     def grids(self) -> dict[ir.Value, Grid]:
         """Return the quantization grid of each tensor that could be calibrated."""
@@ -131,13 +138,15 @@ class Calibration:
             return whole.reshape(groups, 1, channels, 1).astype(np.float32)
 
         scaled = filters * per_channel(grid.scale)
-        steps, scale = round_weights(layer, scaled, self._targets)
+        correlation = self._correlations[layer]
+        feedback, smoothness = correlation.feedback(grid.scale), correlation.of_neighbours
+        steps, scale = round_weights(layer, scaled, feedback, smoothness, self._targets)
         seen = self._seen[operand(layer, 0)]
         mean_steps = per_channel(seen.total / seen.count / grid.scale)
         drift = ((steps * scale - scaled) * mean_steps).sum((2, 3))
         stored_as = grids.get(layer.outputs[0]) if layer in self._shortcuts else None
         bias = bias_of(layer) - drift
-        return IntegerWeights(steps.astype(np.int8), scale.reshape(-1), bias, None, stored_as)
+        return IntegerWeights(steps.astype(np.int8, "C"), scale.reshape(-1), bias, None, stored_as)
 
 
 def _channel_axes(family: list[ir.Value], layers: Sequence[ir.Node]) -> dict[ir.Value, int] | None:
@@ -198,12 +207,13 @@ def _fit_scales(lows: Array, highs: Array, counts: Array) -> tuple[Array, int]:
 
 
 def _smoothed(own: Array) -> Array:
-    """Move each channel's scale halfway, geometrically, towards that of the widest channel.
+    """Move each channel's scale part of the way, geometrically, towards that of the widest channel.
 
     The input's scales are folded into the weights, so this splits the imbalance between the two.
     """
     widest = own.max(1, keepdims=True)
-    return np.asarray(np.sqrt(np.maximum(own, widest * _MIN_SHARE_OF_WIDEST) * widest))
+    kept = np.maximum(own, widest * _MIN_SHARE_OF_WIDEST) ** _OWN_SHARE_OF_SCALE
+    return np.asarray(kept * widest ** (1 - _OWN_SHARE_OF_SCALE))
 
 
 def _headroom(peaks: Array, counts: Array) -> float:

@@ -22,7 +22,7 @@ from compiler.lowering.fusion import OBSERVED
 from compiler.lowering.schedules import winograd_disabled
 from compiler.options import ImageFile, spread
 from compiler.quantize.accuracy import (
-    NOISE_LIMIT,
+    NEGLIGIBLE_NOISE,
     Watched,
     comparable_layers,
     last_results,
@@ -203,14 +203,15 @@ def _quantize(
         return _Quantized(rewritten, built, others, noise)
 
     whole = attempt(())
-    if whole.noise is None or whole.noise <= NOISE_LIMIT:
+    if whole.noise is None or whole.noise <= NEGLIGIBLE_NOISE:
         return whole
     job.progress.say(
         f"With every layer in int8 the noise is {whole.noise:.1%}, so each is measured alone."
     )
     searched = {layer: weights[layer] for layer in compared if layer in weights}
     feeds_of = [sample() for sample in measured]
-    return attempt(_search(model, searched, grids, float_build, feeds_of, expected))
+    in_float = _search(model, searched, grids, float_build, feeds_of, expected)
+    return attempt(in_float) if in_float else whole
 
 
 def _named(tensors: Mapping[ir.Value, Array], names: Collection[str]) -> dict[str, Array]:

@@ -13,6 +13,8 @@ from compiler.graph.values import Array
 
 _MAX_BLOCK = 128
 _PIXELS_PER_INPUT = 512
+# OpenBLAS shares larger products between threads, which spin for long on a busy machine.
+_MAX_PRODUCT_WORK = 1 << 18
 # Other inputs will differ, so each channel is assumed to have this share of independent noise too.
 _MIN_DAMPING = 0.02
 
@@ -37,21 +39,20 @@ class Correlation:
 
     def observe(self, tensor: Array, axis: int) -> None:
         """Record one input, whose channels lie along the axis."""
-        image = np.moveaxis(tensor, axis, 0)[:, None]
-        pixels = image[0].size
+        image = np.moveaxis(tensor, axis, -1)[None]
+        pixels, width = image[..., 0].size, image.shape[-2]
         count = min(pixels, _PIXELS_PER_INPUT)
         picked = np.sort(np.random.default_rng(self._count).choice(pixels, count, replace=False))
-        *rows, columns = np.unravel_index(picked, image.shape[1:])
-
-        def read(columns: Array) -> Array:
-            index: tuple[slice | Array, ...] = (slice(None), *rows, columns)
-            return np.nan_to_num(image[index].astype(np.float64), posinf=0, neginf=0)
-
-        sample, neighbours = read(columns), read(np.abs(columns - 1) % image.shape[-1])
-        self._power += (sample**2).sum() + (neighbours**2).sum()
-        self._power_of_differences += ((sample - neighbours) ** 2).sum()
-        blocks = as_blocks(sample.reshape(*self._shape, count))
-        self._products += blocks @ blocks.swapaxes(2, 3)
+        *rows, columns = np.unravel_index(picked, image.shape[:-1])
+        both = image[(*rows, np.stack([columns, np.abs(columns - 1) % width]))].astype(np.float64)
+        both[~np.isfinite(both)] = 0
+        self._power += np.square(both).sum()
+        self._power_of_differences += np.square(both[0] - both[1]).sum()
+        blocks = as_blocks(both[0].T.reshape(*self._shape, count))
+        transposed = blocks.swapaxes(2, 3).copy()
+        step = _MAX_PRODUCT_WORK // blocks.shape[2] ** 2
+        for at in range(0, count, step):
+            self._products += blocks[..., at : at + step] @ transposed[:, :, at : at + step]
         self._count += count
 
     @property

@@ -54,7 +54,7 @@ class Math(Protocol):
         only in their first operand), `add`, `sub`, `mul` (which wrap integers, as Python's
         operators here do not), `div`, `mod` (which truncate, as in C), `abs`, `ceil`, `floor`,
         `round`, `sqrt`, `pow`, `sin`, `cos`, `exp`, `log`, `tanh`, `erf`, `sigmoid`, `silu`,
-        `gelu`, `gelu_tanh` (the last three for float32 only) and `round_to_uint8`.
+        `gelu` (the last two for float32 only) and `round_to_uint8`.
         """
 
 
@@ -164,12 +164,11 @@ def _elu(m: Math, x: Expr, alpha: float, input_scale: float = 1.0) -> Expr:
 
 
 def _gelu(m: Math, x: Expr) -> Expr:
-    uses_tanh = attribute(m.node, "approximate", "none") == "tanh"
-    if m.dtype(x) == "float32":
-        return m.call("gelu_tanh" if uses_tanh else "gelu", x)
-    if uses_tanh:
+    if attribute(m.node, "approximate", "none") == "tanh":
         inner = m.let(x * (x * x * 0.044715 + 1.0) * (2 * math.sqrt(2 / math.pi)))
         return x * m.call("sigmoid", inner)
+    if m.dtype(x) == "float32":
+        return m.call("gelu", x)
     return x * (m.call("erf", m.let(x * math.sqrt(0.5))) * 0.5 + 0.5)
 
 

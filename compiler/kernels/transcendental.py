@@ -51,15 +51,11 @@ _ATANH_OVER_X = _fit(lambda s: math.atanh(s**0.5) / s**0.5, 0, 0.03, 3)
 
 # GELU is x times a distribution function. For t from 0 to the end, that function at -t is
 # ((end - t) * polynomial(t)) ** 4, and beyond the end it is negligible.
-# The coefficients are minimax fits, whose error in GELU is at most 4e-7 before rounding.
+# The coefficients are a minimax fit, whose error in GELU is at most 4e-7 before rounding.
 _GELU_END = 5.625
 _NORMAL_TAIL = (
     *(0.149492696, -0.00324279466, -0.00950099435, -0.000861644687),
     *(0.000520793197, 8.68187271e-05, -3.93988412e-05, 3.41586133e-06),
-)
-_TANH_TAIL = (
-    *(0.149492726, -0.00324393506, -0.00949568674, -0.000837603235, 0.000507929653),
-    *(0.00014679537, -9.62864069e-05, 1.91357649e-05, -1.38247594e-06),
 )
 
 
@@ -114,21 +110,11 @@ def silu(kernel: KernelBuilder, x: Expr) -> Expr:
 
 
 def gelu(kernel: KernelBuilder, x: Expr) -> Expr:
-    """Return x * (1 + erf(x / sqrt(2))) / 2."""
-    return _gated(kernel, x, _NORMAL_TAIL)
-
-
-def gelu_tanh(kernel: KernelBuilder, x: Expr) -> Expr:
-    """Return the form of GELU that is defined with tanh."""
-    return _gated(kernel, x, _TANH_TAIL)
-
-
-def _gated(kernel: KernelBuilder, x: Expr, tail: Sequence[float]) -> Expr:
-    """Return x times a symmetric distribution function, with no exponential and no division."""
+    """Return x * (1 + erf(x / sqrt(2))) / 2, with no exponential and no division."""
     size = kernel.let(tirx.abs(x))
     step = kernel.let(select(x > 0.0, like(1.0, x), 0.0))
     bounded = kernel.let(at_most(size, _GELU_END))
-    root = kernel.let(_polynomial(bounded, tail) * (_GELU_END - bounded))
+    root = kernel.let(_polynomial(bounded, _NORMAL_TAIL) * (_GELU_END - bounded))
     square = kernel.let(root * root)
     return size * (step - square * square)
 

@@ -50,7 +50,6 @@ _ROUTINES: dict[str, Callable[[KernelBuilder, Expr], Expr]] = {
     "sigmoid": transcendental.sigmoid,
     "silu": transcendental.silu,
     "gelu": transcendental.gelu,
-    "gelu_tanh": transcendental.gelu_tanh,
     "round_to_uint8": nearest_byte,
 }
 

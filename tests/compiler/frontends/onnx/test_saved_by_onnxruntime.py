@@ -128,7 +128,7 @@ def test_a_qoperator_file_runs_on_the_integer_kernels(tmp_path):
     assert sum(node.domain == "com.microsoft" for node in model.graph.node) >= 8
     package = compile_model(path, tmp_path / "m.sight", recipe="raw", verify=False, progress=None)
     with load_model(package) as compiled, Package(package) as opened:
-        assert opened.manifest.quantization.integer_layers == 7
+        assert opened.manifest.quantization.integer_layers == 8
         # One step is about a two-hundredth of the largest value.
         assert not mismatches(model, compiled.run(g.feeds), run_onnxruntime(model, g.feeds), 0.01)
 

@@ -17,6 +17,9 @@ from PIL import Image
 
 from benchmarks import ROOT
 
+_IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406]).reshape(3, 1, 1)
+_IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225]).reshape(3, 1, 1)
+
 
 def export_torchvision(name: str, output: Path, side: int) -> None:
     from torchvision import models
@@ -40,21 +43,22 @@ def export_ultralytics(name: str, output: Path, side: int) -> None:
         from ultralytics import YOLO
 
         model = YOLO(f"{name}.yaml")
-        _settle(model.model, side)
+        _settle(model.model, _photos(side))
         model.save(f"{folder}/{name}.pt")
         shutil.move(YOLO(f"{folder}/{name}.pt").export(format="onnx", imgsz=side), output)
 
 
 def _export(model: torch.nn.Module, output: Path, side: int) -> None:
-    _settle(model, side)
-    torch.onnx.export(model, (_photos(side)[:1],), output, external_data=False)
+    photos = (_photos(side) - _IMAGENET_MEAN) / _IMAGENET_STD
+    _settle(model, photos)
+    torch.onnx.export(model, (photos[:1],), output, external_data=False)
 
 
-def _settle(model: torch.nn.Module, side: int) -> None:
+def _settle(model: torch.nn.Module, photos: torch.Tensor) -> None:
     """Make an untrained model's numbers like a trained one's.
 
-    Exporters drop biases of zero and scales of one. Without statistics from real photos, the
-    activations fade to nothing, and any engine would seem exact.
+    Exporters drop biases of zero and scales of one. Without statistics from photos, scaled as the
+    model's library scales them, the activations fade to nothing or explode.
     """
     with torch.no_grad():
         for parameter in model.parameters():
@@ -63,7 +67,7 @@ def _settle(model: torch.nn.Module, side: int) -> None:
         for layer in model.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.momentum = 1.0
-        model.train()(_photos(side))
+        model.train()(photos)
     model.eval()
 
 

@@ -8,7 +8,7 @@ from html import escape
 
 MEAN = "Geometric mean"
 
-_WIDTH, _LEFT, _RIGHT, _TOP = 640, 190, 44, 66
+_WIDTH, _LEFT, _RIGHT, _TOP = 640, 220, 44, 66
 _BAR, _GAP = 11, 9
 _COLOURS = ("#1f5fa8", "#e08a1e", "#3d8f5a", "#8a5aa8")
 

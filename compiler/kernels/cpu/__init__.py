@@ -6,7 +6,7 @@ input_packing, microkernel        Building blocks of the convolutions.
 transpose                         Transposes an elementwise kernel's operands in registers.
 convolution                       Direct convolution and matrix products. Read this one first.
 convolution_plan                  Its block sizes; `convolution_prefetch` is its prefetching.
-winograd, winograd_transforms     Winograd convolution.
+winograd, winograd_transforms     Winograd convolution; `winograd_plan` chooses its tiles.
 winograd_stem                     Winograd convolution of few channels, such as an image's.
 paired_product, paired_weights    Large products with fewer multiplications, for AMD's Zen.
 integer_dot, integer_microkernel  The int8 kernels' instructions, innermost loop and weights.

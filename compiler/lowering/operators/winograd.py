@@ -9,13 +9,8 @@ from numpy.typing import NDArray
 
 from compiler.graph.values import kind_of, operand
 from compiler.kernels.cpu.paired_product import PAIRED_KERNEL
-from compiler.kernels.cpu.winograd import (
-    WINOGRAD_KERNEL,
-    WinogradPlan,
-    direct_cost,
-    winograd_convolution,
-    winograd_plans,
-)
+from compiler.kernels.cpu.winograd import WINOGRAD_KERNEL, winograd_convolution
+from compiler.kernels.cpu.winograd_plan import WinogradPlan, direct_cost, winograd_plans
 from compiler.kernels.cpu.winograd_stem import STEM_KERNEL, plan_stem, winograd_stem
 from compiler.kernels.epilogue import Epilogue
 from compiler.kernels.views import View
